@@ -27,12 +27,15 @@ website:
         contents:
           - names.ipynb
           - { section: Base, contents: api/base/* }
+          - { section: Options, contents: api/options/* }
           - { section: Decisions, contents: api/decisions/* }
-          - { section: Reading, contents: api/reading/* }
-          - { section: Data, contents: api/data/* }
+          - { section: Images, contents: api/images/* }
+          - { section: Samples, contents: api/samples/* }
+          - { section: Datasets, contents: api/datasets/* }
           - { section: Models, contents: api/models/* }
           - { section: Inference, contents: api/inference/* }
           - { section: Evaluation, contents: api/evaluation/* }
+          - { section: Loaders, contents: api/loaders/* }
           - { section: Training, contents: api/training/* }
           - { section: Reports, contents: api/reports/* }
           - { section: Runs, contents: api/runs/* }

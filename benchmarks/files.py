@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from proteinkappa.base.threads import map_with_prefetch
-from proteinkappa.data.synthetic import STRUCTURES, draw_cells, draw_eye
-from proteinkappa.reading.images import RGBY
+from proteinkappa.datasets.synthetic import STRUCTURES, draw_cells, draw_eye
+from proteinkappa.images.reading import RGBY
 
 DISTINCT_COUNT = 64  # Further rows are hard links, which take as long to decode and use no disk space
 PHOTO_HEIGHTS = {"png": 1736, "jpg": 2848}

@@ -16,7 +16,7 @@ import proteinkappa as pk
 from benchmarks import baseline
 from proteinkappa import ordinal_dls, ordinal_learner, rgby_dls, rgby_learner
 from proteinkappa.base.threads import get_core_count, map_with_prefetch
-from proteinkappa.reading.images import RGBY
+from proteinkappa.images.reading import RGBY
 
 
 @dataclass

@@ -18,9 +18,9 @@ import proteinkappa as pk
 from benchmarks.files import make_files
 from benchmarks.measure import PROTEINKAPPA, Measurement, measure_command, print_header, print_row, time_call
 from proteinkappa.base.arrays import Array
-from proteinkappa.data.cache import ImageStore
-from proteinkappa.data.duplicates import find_duplicates
-from proteinkappa.reading.images import Files, ImageSpec
+from proteinkappa.datasets.duplicates import find_duplicates
+from proteinkappa.images.cache import ImageStore
+from proteinkappa.images.reading import Files, ImageSpec
 
 # With this model, the measurements are of the pipeline and not of the backbone.
 TINY_FLAGS = ["--arch", "test_resnet", "--no-pretrained", "--epochs", "1", "--tta", "none"]

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING
 # Editors and type checkers read them as they stand.
 if TYPE_CHECKING:
     from .base.messages import InputError as InputError
-    from .data.audit import audit as audit
-    from .data.cache import cache_folder as cache_folder
-    from .data.cache import cache_usage as cache_usage
-    from .data.cache import clear_cache as clear_cache
-    from .data.synthetic import make_graded as make_graded
-    from .data.synthetic import make_rgby as make_rgby
-    from .data.stratification import make_folds as make_folds
-    from .data.stratification import make_holdout as make_holdout
-    from .data.hpa import HPA_CLASSES as HPA_CLASSES
-    from .reading.images import read_image as read_image
-    from .data.samples import load_samples as load_samples
+    from .datasets.audit import audit as audit
+    from .images.cache import cache_folder as cache_folder
+    from .images.cache import cache_usage as cache_usage
+    from .images.cache import clear_cache as clear_cache
+    from .datasets.synthetic import make_graded as make_graded
+    from .datasets.synthetic import make_rgby as make_rgby
+    from .samples.stratification import make_folds as make_folds
+    from .samples.stratification import make_holdout as make_holdout
+    from .samples.hpa import HPA_CLASSES as HPA_CLASSES
+    from .images.reading import read_image as read_image
+    from .samples.loading import load_samples as load_samples
     from .decisions.cutpoints import fit_cutpoints as fit_cutpoints
     from .decisions.estimates import Estimate as Estimate
     from .decisions.estimates import cross_fit as cross_fit
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from .decisions.scores import kappa as kappa
     from .decisions.scores import macro_f1 as macro_f1
     from .decisions.thresholds import fit_thresholds as fit_thresholds
-    from .training.predictors import fit_predictor as fit_predictor
+    from .training.predictor_fitting import fit_predictor as fit_predictor
     from .inference.onnx_export import export_onnx as export_onnx
     from .inference.predictor import Predictor as Predictor
     from .inference.predictor import load_predictor as load_predictor
@@ -57,15 +57,15 @@ if TYPE_CHECKING:
     from .runs.evaluation import evaluate_predictor as evaluate_predictor
     from .runs.training import cross_validate as cross_validate
     from .runs.training import train as train
-    from .training.augment import Augmentation as Augmentation
-    from .training.blocks import GradeBlock as GradeBlock
-    from .training.blocks import PhotoBlock as PhotoBlock
-    from .training.blocks import RGBYBlock as RGBYBlock
+    from .loaders.augment import Augmentation as Augmentation
+    from .loaders.blocks import GradeBlock as GradeBlock
+    from .loaders.blocks import PhotoBlock as PhotoBlock
+    from .loaders.blocks import RGBYBlock as RGBYBlock
     from .training.averaging import WeightAveraging as WeightAveraging
-    from .training.dataloaders import ordinal_datablock as ordinal_datablock
-    from .training.dataloaders import ordinal_dls as ordinal_dls
-    from .training.dataloaders import rgby_datablock as rgby_datablock
-    from .training.dataloaders import rgby_dls as rgby_dls
+    from .loaders.dataloaders import ordinal_datablock as ordinal_datablock
+    from .loaders.dataloaders import ordinal_dls as ordinal_dls
+    from .loaders.dataloaders import rgby_datablock as rgby_datablock
+    from .loaders.dataloaders import rgby_dls as rgby_dls
     from .training.learners import ordinal_learner as ordinal_learner
     from .training.learners import rgby_learner as rgby_learner
     from .training.losses import AsymmetricLoss as AsymmetricLoss
@@ -83,8 +83,8 @@ if TYPE_CHECKING:
     from .training.metrics import QuadraticKappa as QuadraticKappa
     from .training.schedules import fit_stages as fit_stages
     from .training.schedules import plot_schedule as plot_schedule
-    from .base.stages import REFERENCE_CYCLES as REFERENCE_CYCLES
-    from .base.stages import Stage as Stage
+    from .options.stages import REFERENCE_CYCLES as REFERENCE_CYCLES
+    from .options.stages import Stage as Stage
 else:
 
     @cache

@@ -9,10 +9,10 @@ from helpers import ROOT, python
 
 import proteinkappa as pk
 from proteinkappa.base.messages import log
-from proteinkappa.base.options import get_declared_options
 from proteinkappa.cli.commands import COMMANDS
 from proteinkappa.cli.main import main
 from proteinkappa.cli.parser import format_flag
+from proteinkappa.options.declarations import get_declared_options
 
 RUNS = ROOT / "tests/fixtures/format-1/runs"
 

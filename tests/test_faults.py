@@ -17,8 +17,8 @@ from helpers import TINY, TINY_FLAGS, run_in_fork, snapshot, start, write_image
 
 import proteinkappa as pk
 from proteinkappa.cli.main import main
-from proteinkappa.data.cache import ImageStore
-from proteinkappa.reading.images import ImageSpec
+from proteinkappa.images.cache import ImageStore
+from proteinkappa.images.reading import ImageSpec
 from proteinkappa.runs.run_directory import RunDirectory
 
 pytestmark = pytest.mark.usefixtures("skip_report")

@@ -13,8 +13,8 @@ import tifffile
 from data_builders import IDS, LABEL_SETS, encode_image, get_relative_names, write_columns, write_dataset, write_images
 
 import proteinkappa as pk
-from proteinkappa.data.unlabelled import as_unlabelled, find_test_set
-from proteinkappa.reading.layouts import Layout
+from proteinkappa.samples.layouts import Layout
+from proteinkappa.samples.unlabelled import as_unlabelled, find_test_set
 
 LAYOUTS = [  # The file name, the channels, and a pattern
     ("{channel}_{id}.tif", ["DAPI", "GFP"], "{channel}_{id}.tif"),

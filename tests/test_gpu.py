@@ -11,7 +11,8 @@ from fastai.callback.training import GradientAccumulation
 from helpers import TINY
 
 import proteinkappa as pk
-from proteinkappa.training import cuda_graphs, index
+from proteinkappa.loaders import dataset_index
+from proteinkappa.training import cuda_graphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -62,7 +63,7 @@ def test_a_prediction_equals_the_cpus(eyes, eyes_run, precision):
 @pytest.mark.parametrize("free_bytes", [0, 2**34], ids=["streamed", "resident"])
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_batches_equal_the_cpus_and_never_synchronise(cells, precision, free_bytes, monkeypatch, main_thread_waits):
-    monkeypatch.setattr(index, "_get_free_gpu_bytes", lambda _: free_bytes)
+    monkeypatch.setattr(dataset_index, "_get_free_gpu_bytes", lambda _: free_bytes)
     learn = create_learner(cells, "cuda", precision=precision, mixup=0.4, average=0.9)
     for actual, expected in zip(learn.dls.valid, create_learner(cells, "cpu").dls.valid, strict=True):
         np.testing.assert_allclose(actual[0].cpu().numpy(), expected[0].numpy(), atol=1e-4)
@@ -109,7 +110,7 @@ def test_running_out_of_memory_splits_the_batch(eyes, caplog, uses_graphs):
     ],
 )
 def test_cuda_graphs_train_the_same_weights(cells, arch, precision, free_bytes, options, monkeypatch, tmp_path):
-    monkeypatch.setattr(index, "_get_free_gpu_bytes", lambda _: free_bytes)
+    monkeypatch.setattr(dataset_index, "_get_free_gpu_bytes", lambda _: free_bytes)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     recordings, record = [], cuda_graphs._Recording
     monkeypatch.setattr(cuda_graphs, "_Recording", lambda *arguments: recordings.append(1) or record(*arguments))

@@ -12,10 +12,10 @@ from helpers import write_image
 from PIL import Image
 
 import proteinkappa as pk
-from proteinkappa.data.dataset import load_dataset
-from proteinkappa.data.groups import find_groups
-from proteinkappa.data.splits import make_splits
-from proteinkappa.data.synthetic import draw_eye
+from proteinkappa.datasets.dataset import load_dataset
+from proteinkappa.datasets.splits import make_splits
+from proteinkappa.datasets.synthetic import draw_eye
+from proteinkappa.samples.groups import find_groups
 
 ROWS = np.arange(240)
 IDS = [f"image{row}" for row in ROWS]

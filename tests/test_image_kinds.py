@@ -12,8 +12,8 @@ from fastai.data.block import DataBlock
 from helpers import TINY, write_image
 
 import proteinkappa as pk
-from proteinkappa.data.image_kinds import infer_image_kind
-from proteinkappa.data.synthetic import draw_cells, draw_eye
+from proteinkappa.datasets.synthetic import draw_cells, draw_eye
+from proteinkappa.images.kinds import infer_image_kind
 
 
 def draw_texture(rng, channel_count):

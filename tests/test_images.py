@@ -10,9 +10,9 @@ from helpers import command, write_image
 from PIL import Image, ImageOps
 
 import proteinkappa as pk
-from proteinkappa.data.cache import ImageStore
-from proteinkappa.data.previews import make_composite
-from proteinkappa.reading.images import ImageSpec
+from proteinkappa.images.cache import ImageStore
+from proteinkappa.images.previews import make_composite
+from proteinkappa.images.reading import ImageSpec
 
 RNG = np.random.default_rng(0)
 STAINS = RNG.integers(4096, size=(5, 24, 32), dtype=np.uint16)

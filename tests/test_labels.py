@@ -8,7 +8,7 @@ import pytest
 from data_builders import IDS, LABEL_SETS, write_dataset, write_images
 
 import proteinkappa as pk
-from proteinkappa.data.samples import load_samples_like
+from proteinkappa.samples.loading import load_samples_like
 
 GRADES = [0, 1, 2, 3, 4, 0] * 2
 VECTORS = [[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 0, 1]] * 3

@@ -8,19 +8,22 @@ from helpers import ROOT, python
 
 LAYERS = [
     "base",
+    "options",
     "decisions",
-    "reading",
-    "data",
+    "images",
+    "samples",
+    "datasets",
     "models",
     "inference",
     "evaluation",
+    "loaders",
     "training",
     "reports",
     "runs",
     "cli",
 ]
 TORCH_LIBRARIES = {"torch", "fastai", "timm", "torchvision", "fasttransform", "safetensors"}
-TORCH_FREE_LAYERS = {"base", "decisions", "reading", "data", "evaluation", "reports", "cli"}
+TORCH_FREE_LAYERS = set(LAYERS) - {"models", "inference", "loaders", "training", "runs"}
 
 
 def find_imports(source, package):
@@ -58,7 +61,7 @@ def test_imports_point_down(layer):
     ],
 )
 def test_every_form_of_import_is_seen(source):
-    assert list(find_violations(source, "data"))
+    assert list(find_violations(source, "samples"))
 
 
 def test_every_directory_is_a_layer():

@@ -13,12 +13,12 @@ import tifffile
 from PIL import Image
 
 import proteinkappa as pk
-from proteinkappa.data.cache import ImageStore
-from proteinkappa.data.dataset import complete_spec, load_dataset
-from proteinkappa.data.previews import create_figure
-from proteinkappa.data.statistics import Normalisation, check_input_scale, fit_normalisation
-from proteinkappa.reading.images import ImageSpec, compute_digest
-from proteinkappa.reading.pixel_arrays import to_float
+from proteinkappa.datasets.dataset import complete_spec, load_dataset
+from proteinkappa.images.cache import ImageStore
+from proteinkappa.images.pixel_arrays import to_float
+from proteinkappa.images.previews import create_figure
+from proteinkappa.images.reading import ImageSpec, compute_digest
+from proteinkappa.images.statistics import Normalisation, check_input_scale, fit_normalisation
 
 ROWS, COLUMNS = np.mgrid[:64, :80]
 GRADIENT = np.stack([120 + ROWS, 60 + COLUMNS, 200 - ROWS], axis=-1).astype(np.uint8)

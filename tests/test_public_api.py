@@ -8,13 +8,14 @@ import pytest
 from helpers import ROOT
 
 import proteinkappa as pk
-from proteinkappa.base import data_options, training_options
-from proteinkappa.data.cache import ImageStore
-from proteinkappa.data.image_kinds import IMAGE_KINDS
+from proteinkappa.images.cache import ImageStore
+from proteinkappa.images.kinds import IMAGE_KINDS
+from proteinkappa.loaders.augment import AUGMENTATIONS
 from proteinkappa.models.devices import PRECISIONS
 from proteinkappa.models.heads import HEADS
 from proteinkappa.models.tta import VIEWS
-from proteinkappa.training.augment import AUGMENTATIONS
+from proteinkappa.options import data as data_options
+from proteinkappa.options import training as training_options
 from proteinkappa.training.losses import LOSSES
 
 RELEASED = json.loads((ROOT / "tests/fixtures/format-1/public-names.json").read_text())

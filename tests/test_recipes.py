@@ -7,9 +7,9 @@ import torch
 from helpers import TINY, TINY_FLAGS
 
 import proteinkappa as pk
-from proteinkappa.data.hpa import HPA_LEADERBOARD_SHARES, HPA_MEAN
+from proteinkappa.loaders.augment import AUGMENTATIONS, Augmentation, augment
 from proteinkappa.runs.recipes import choose_recipe
-from proteinkappa.training.augment import AUGMENTATIONS, Augmentation, augment
+from proteinkappa.samples.hpa import HPA_LEADERBOARD_SHARES, HPA_MEAN
 from proteinkappa.training.history import HistoryCallback
 
 

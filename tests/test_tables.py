@@ -9,7 +9,7 @@ from data_builders import write_images
 from helpers import TINY, write_image
 
 import proteinkappa as pk
-from proteinkappa.reading import cells, tables
+from proteinkappa.samples import table_readers, tables
 
 IDS = ["0709652336e2", "000123", "NA", "1e5", "é 1", "10_left"]
 GRADES, SETS = ["0", "2", "1", "4", "0", "3"], ["0", "10 2", "9", "0 9 10", "2", "0"]
@@ -137,9 +137,9 @@ def test_invalid_table_raises_with_the_cause(root, text, message):
 
 
 def test_table_over_the_limits_raises_before_parsing(tmp_path):
-    (tmp_path / "long.csv").write_text("a,1\n" * (cells.MAX_ROWS + 2))
+    (tmp_path / "long.csv").write_text("a,1\n" * (table_readers.MAX_ROWS + 2))
     with (tmp_path / "large.csv").open("wb") as file:
-        file.truncate(cells.MAX_TABLE_BYTES + 1)
+        file.truncate(table_readers.MAX_TABLE_BYTES + 1)
     for name in ("long.csv", "large.csv"):
         with pytest.raises(pk.InputError, match="over the limit"):
             tables.read_table(tmp_path / name)

@@ -10,7 +10,7 @@ import pytest
 from helpers import TINY, TINY_FLAGS, write_image
 
 import proteinkappa as pk
-from proteinkappa.data.neighbours import find_nearest_neighbours
+from proteinkappa.datasets.neighbours import find_nearest_neighbours
 
 pytestmark = pytest.mark.usefixtures("skip_report")
 

@@ -14,7 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import proteinkappa as pk
-from proteinkappa.base.command_options import (
+from ..base.files import is_stream
+from ..base.messages import InputError, log
+from .parser import Command
+from proteinkappa.options.commands import (
     AuditCommandOptions,
     BlendOptions,
     CacheCommandOptions,
@@ -27,12 +30,9 @@ from proteinkappa.base.command_options import (
     PredictCommandOptions,
     PredictionOutputOptions,
 )
-from ..base.data_options import UnlabelledOptions
-from ..base.files import is_stream
-from ..base.messages import InputError, log
-from ..base.options import apply_defaults, select_options
-from ..base.training_options import RecipeOptions, TrainOptions
-from .parser import Command
+from ..options.data import UnlabelledOptions
+from ..options.declarations import apply_defaults, select_options
+from ..options.training import RecipeOptions, TrainOptions
 
 # %% ../../nbs/api/cli/commands.ipynb #d247681e
 COMMANDS: dict[str, Command] = {}
@@ -102,9 +102,9 @@ def run_demo(**options: Any) -> None:
 )
 def run_predict(run: str, data: str, **options: Any) -> None:
     "Write a submission with a saved predictor."
-    from proteinkappa.data.unlabelled import as_unlabelled
     from proteinkappa.inference.predictions import DETAILS, SCORES, SUBMISSION
     from proteinkappa.inference.predictor import describe_rows
+    from proteinkappa.samples.unlabelled import as_unlabelled
 
     given, predictor = apply_defaults(options, PredictionOutputOptions), pk.load_predictor(run)
     paths = {SUBMISSION: given["out"], SCORES: given["scores"], DETAILS: given["details"]}

@@ -15,9 +15,9 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO, cast
 
 from ..base.messages import InputError, escape_control_characters, log
-from ..base.options import check_options, select_options
 from .commands import COMMANDS
 from .parser import parse_arguments
+from ..options.declarations import check_options, select_options
 
 # %% ../../nbs/api/cli/main.ipynb #aafffdfb
 class EscapingStream:

@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import __version__
 from ..base.messages import suggest_spelling
-from ..base.options import Option, get_declared_options, get_recipe_option_names
+from ..options.declarations import Option, get_declared_options, get_recipe_option_names
 
 # %% ../../nbs/api/cli/parser.ipynb #db11ca59
 def format_flag(name: str) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import expit, logit, softmax
 
 from ..base.arrays import Array
-from ..data.labels import Labels
+from ..samples.labels import Labels
 
 # %% ../../nbs/api/evaluation/alignment.ipynb #05991fe0
 def compute_logits(outputs: Array, labels: Labels) -> Array:

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..base.arrays import Array
 from ..base.messages import InputError
-from ..data.labels import Labels
 from .metrics import Evaluation
+from ..samples.labels import Labels
 
 # %% ../../nbs/api/evaluation/diagnostics.ipynb #b0d8e205
 _PERMUTATION_COUNT = 40

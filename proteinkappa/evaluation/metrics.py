@@ -18,11 +18,11 @@ import pandas as pd
 
 from ..base.arrays import Array
 from ..base.messages import escape_control_characters
-from ..data.labels import Labels
 from ..decisions.estimates import Estimate
 from ..decisions.metrics import compute_class_metrics, compute_grade_metrics
 from ..decisions.reliability import compute_calibration_error, convert_to_binary_outcomes
 from ..decisions.rules import Rule
+from ..samples.labels import Labels
 
 # %% ../../nbs/api/evaluation/metrics.ipynb #84f35b8e
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

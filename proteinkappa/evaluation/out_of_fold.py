@@ -20,14 +20,14 @@ from numpy.typing import ArrayLike
 from ..base.arrays import Array
 from ..base.files import write_atomically
 from ..base.messages import InputError
-from ..data.labels import Labels, labels_from_dict
-from ..data.stratification import find_connected_components
 from ..decisions.calibration import Calibrator, cross_fit_probabilities
 from .metrics import Evaluation
 from ..inference.manifest import read_manifest
 from ..inference.member import Member
 from ..inference.predictor import Predictor
-from ..reading.layouts import Layout
+from ..samples.labels import Labels, labels_from_dict
+from ..samples.layouts import Layout
+from ..samples.stratification import find_connected_components
 
 # %% ../../nbs/api/evaluation/out_of_fold.ipynb #ae2e8871
 @dataclass(frozen=True, eq=False, repr=False)

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from ..base.files import PathLike, has_json_keys, read_json
 from ..base.messages import InputError, escape_control_characters
-from ..base.training_options import CustomCodeOptions
 from ..decisions.estimates import Estimate
+from ..options.training import CustomCodeOptions
 
 if TYPE_CHECKING:
     from proteinkappa.evaluation.out_of_fold import Validation

@@ -13,17 +13,17 @@ from typing import Any, Unpack
 import numpy as np
 
 from ..base.arrays import Array
-from ..base.command_options import InferenceOptions
 from ..base.messages import InputError, format_truncated_list
 from ..base.threads import map_with_prefetch
-from ..data.samples import Samples
-from ..data.stratification import find_connected_components
-from ..data.unlabelled import Unlabelled
 from .diagnostics import describe_chance_level
 from .metrics import Evaluation
+from ..images.reading import compute_digest
 from ..inference.predictor import Predictor
-from ..reading.images import compute_digest
-from ..reading.text import format_names
+from ..options.commands import InferenceOptions
+from ..samples.loading import Samples
+from ..samples.stratification import find_connected_components
+from ..samples.text import format_names
+from ..samples.unlabelled import Unlabelled
 
 # %% ../../nbs/api/evaluation/scoring.ipynb #4e6cdf91
 def evaluate_outputs(predictor: Predictor, outputs: Array, **rows: Any) -> Evaluation:

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from ..base.arrays import Array
 from ..base.messages import InputError, check_choice
-from ..data.unlabelled import as_unlabelled
 from .predictor import Predictor
 from .torch_member import TorchMember
 from ..models.devices import upload_array
 from ..models.network import Network
 from ..models.outputs import activate_outputs, compute_expected_grade
+from ..samples.unlabelled import as_unlabelled
 
 # %% ../../nbs/api/inference/activation.ipynb #7ebeba7f
 def _forward_with_features(model: nn.Module, batch: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,12 +17,12 @@ from ..base.arrays import Array
 from ..base.memory import retain_freed_memory
 from ..base.messages import InputError, create_progress_bar, format_truncated_list
 from ..base.threads import map_with_prefetch
-from ..data.cache import ImageStore
-from ..data.statistics import check_input_scale
-from ..data.unlabelled import Unlabelled
 from ..decisions.checks import as_grade_scores
+from ..images.cache import ImageStore
+from ..images.reading import ImageSpec, stack_images
+from ..images.statistics import check_input_scale
 from .member import Member, ModelOutputs
-from ..reading.images import ImageSpec, stack_images
+from ..samples.unlabelled import Unlabelled
 
 # %% ../../nbs/api/inference/ensemble.ipynb #4946e95c
 def average_outputs(outputs: Sequence[Array], weights: Sequence[float]) -> Array:

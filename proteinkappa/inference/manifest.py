@@ -20,8 +20,8 @@ import numpy as np
 from ..base.arrays import Array
 from ..base.files import PathLike, read_json, write_json
 from ..base.messages import InputError
-from ..data.statistics import Normalisation
-from ..reading.images import ImageSpec
+from ..images.reading import ImageSpec
+from ..images.statistics import Normalisation
 
 # %% ../../nbs/api/inference/manifest.ipynb #33887bb3
 FORMAT = 2

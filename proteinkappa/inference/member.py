@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ..base.arrays import Array
-from ..data.statistics import Normalisation
-from ..reading.images import ImageSpec
+from ..images.reading import ImageSpec
+from ..images.statistics import Normalisation
 
 # %% ../../nbs/api/inference/member.ipynb #8c01fa1f
 @dataclass(frozen=True, eq=False)

@@ -18,11 +18,11 @@ import numpy as np
 from ..base.arrays import Array
 from ..base.files import PathLike
 from ..base.messages import InputError
-from ..data.statistics import Normalisation
+from ..images.pixel_arrays import to_float
+from ..images.reading import ImageSpec
+from ..images.statistics import Normalisation
 from .manifest import check_manifest, read_preprocessing, read_training_digests
 from .member import Member, ModelOutputs
-from ..reading.images import ImageSpec
-from ..reading.pixel_arrays import to_float
 
 # %% ../../nbs/api/inference/onnx_member.ipynb #b56986e1
 def _read_varint(data: memoryview, offset: int) -> tuple[int, int]:

@@ -16,9 +16,9 @@ from pathlib import Path
 
 from ..base.files import PathLike, check_replaceable, has_json_keys, read_json, write_json
 from ..base.messages import InputError
-from ..data.cache import cache_folder
-from ..reading.file_discovery import strip_image_suffix
-from ..reading.tables import read_table
+from ..images.cache import cache_folder
+from ..samples.file_discovery import strip_image_suffix
+from ..samples.tables import read_table
 
 # %% ../../nbs/api/inference/output_files.ipynb #dc215cb8
 def _get_record_path(path: Path) -> Path:

@@ -17,7 +17,6 @@ import pandas as pd
 from ..base.arrays import Array
 from ..base.files import PathLike
 from ..base.messages import InputError, escape_control_characters, format_truncated_list
-from ..data.labels import Labels
 from ..decisions.calibration import Calibrator
 from ..decisions.rules import Rule
 from .output_files import OutputTable, check_output_path, record_output
@@ -28,7 +27,8 @@ from proteinkappa.inference.submission import (
     get_score_columns,
     write_frame,
 )
-from ..reading.tables import Table, read_table
+from ..samples.labels import Labels
+from ..samples.tables import Table, read_table
 
 # %% ../../nbs/api/inference/predictions.ipynb #157e89e8
 SUBMISSION, SCORES, DETAILS = "submission", "table of scores", "table of details"

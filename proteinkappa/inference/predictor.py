@@ -16,18 +16,12 @@ import numpy as np
 
 from .. import __version__
 from ..base.arrays import Array
-from ..base.command_options import InferenceOptions, PredictOptions
-from ..base.data_options import UnlabelledOptions
 from ..base.files import PathLike, check_replaceable, has_json_keys
 from ..base.messages import InputError
-from ..base.options import accepts_options, apply_defaults, select_options
-from ..base.training_options import CustomCodeOptions
-from ..data.cache import ImageStore
-from ..data.labels import Labels, labels_from_dict
-from ..data.unlabelled import Unlabelled, as_unlabelled
 from ..decisions.calibration import Calibrator
 from ..decisions.estimates import Estimate
 from ..decisions.rules import Rule, rule_from_dict
+from ..images.cache import ImageStore
 from .ensemble import EnsembleOutputs, predict_outputs
 from proteinkappa.inference.manifest import (
     MANIFEST,
@@ -41,7 +35,13 @@ from .member import Member
 from .onnx_member import load_onnx_member, read_onnx_manifest
 from .predictions import PredictionRows, Predictions, fill_unreadable_rows, insert_rows
 from .submission import get_answer_columns
-from ..reading.layouts import Layout
+from ..options.commands import InferenceOptions, PredictOptions
+from ..options.data import UnlabelledOptions
+from ..options.declarations import accepts_options, apply_defaults, select_options
+from ..options.training import CustomCodeOptions
+from ..samples.labels import Labels, labels_from_dict
+from ..samples.layouts import Layout
+from ..samples.unlabelled import Unlabelled, as_unlabelled
 
 # %% ../../nbs/api/inference/predictor.ipynb #94f28253
 @dataclass(eq=False, repr=False)

@@ -15,9 +15,9 @@ import pandas as pd
 from ..base.arrays import Array
 from ..base.files import PathLike
 from ..base.messages import InputError, format_truncated_list
-from ..data.labels import Labels
-from ..reading.file_discovery import strip_image_suffix
-from ..reading.tables import ID_NAMES, LABEL_NAMES, Table, write_table
+from ..samples.file_discovery import strip_image_suffix
+from ..samples.labels import Labels
+from ..samples.tables import ID_NAMES, LABEL_NAMES, Table, write_table
 
 # %% ../../nbs/api/inference/submission.ipynb #95baa57f
 def create_frame(*columns: tuple[str, Any]) -> pd.DataFrame:

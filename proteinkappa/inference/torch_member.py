@@ -19,9 +19,9 @@ from torch import Tensor, nn
 
 from ..base.arrays import Array
 from ..base.messages import InputError, check_choice
-from ..base.training_options import CustomCodeOptions
-from ..data.statistics import Normalisation
 from ..decisions.outliers import OutlierDetector
+from ..images.reading import ImageSpec
+from ..images.statistics import Normalisation
 from .manifest import decode_array, encode_array, read_preprocessing, read_training_digests
 from .member import Member, ModelOutputs
 from ..models.devices import get_autocast_dtype, select_device, upload_array
@@ -31,7 +31,7 @@ from ..models.preprocessing import normalise, scale_to_float
 from ..models.serialisation import read_weights, rebuild_if_unedited, rebuild_model, write_weights
 from ..models.sharpness import measure_sharpness
 from ..models.tta import VIEWS, average_views
-from ..reading.images import ImageSpec
+from ..options.training import CustomCodeOptions
 
 # %% ../../nbs/api/inference/torch_member.ipynb #c43e33ca
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -23,8 +23,8 @@ from PIL import Image
 from torch import Tensor
 
 from ..base.messages import InputError
-from ..data.previews import draw_image, make_composite
-from ..reading.images import ImageSpec
+from ..images.previews import draw_image, make_composite
+from ..images.reading import ImageSpec
 
 # %% ../../nbs/api/models/custom_transforms.ipynb #c890e7d4
 class TensorMultichannelImage(TensorImage):

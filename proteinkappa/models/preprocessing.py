@@ -11,7 +11,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..data.statistics import Normalisation
+from ..images.statistics import Normalisation
 
 # %% ../../nbs/api/models/preprocessing.ipynb #51e3da43
 def scale_to_float(batch: Tensor) -> Tensor:

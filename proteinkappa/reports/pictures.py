@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 
 from ..base.arrays import Array
 from ..base.messages import InputError
-from ..data.previews import create_figure, draw_grid, draw_image, get_channel_names, make_composite
 from ..decisions.label_issues import rank_label_issues
 from ..evaluation.out_of_fold import Validation
+from ..images.previews import create_figure, draw_grid, draw_image, get_channel_names, make_composite
 from ..inference.predictor import Predictor
 
 # %% ../../nbs/api/reports/pictures.ipynb #03cbf800

@@ -19,7 +19,6 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from numpy.typing import ArrayLike
 
 from ..base.files import PathLike, write_atomically
-from ..data.previews import create_figure
 from ..decisions.checks import as_grade_scores, as_grades, as_indicator, as_probabilities
 from proteinkappa.decisions.reliability import (
     compute_calibration_error,
@@ -29,6 +28,7 @@ from proteinkappa.decisions.reliability import (
 from ..decisions.rules import Rule
 from ..decisions.scores import compute_confusion_matrix, compute_f1, count_f1_terms
 from ..decisions.thresholds import compute_f1_curve
+from ..images.previews import create_figure
 
 # %% ../../nbs/api/reports/plots.ipynb #5588c379
 MAX_PANEL_COUNT = 32

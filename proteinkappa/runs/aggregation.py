@@ -17,11 +17,9 @@ import numpy as np
 import pandas as pd
 
 from ..base.arrays import Array
-from ..data.audit import audit_dataset
-from ..data.labels import Labels
-from ..data.splits import TEST, Splits
-from ..data.synthetic import SYNTHETIC
-from ..data.unlabelled import Unlabelled
+from ..datasets.audit import audit_dataset
+from ..datasets.splits import TEST, Splits
+from ..datasets.synthetic import SYNTHETIC
 from ..decisions.rules import Rule
 from ..evaluation.alignment import find_collapsed, fit_alignment
 from ..evaluation.diagnostics import check_not_diverged
@@ -40,6 +38,8 @@ from .fold_job import FoldJob
 from .fold_training import FoldResult, load_fold
 from .recipes import Recipe
 from .results import RunResults, write_results
+from ..samples.labels import Labels
+from ..samples.unlabelled import Unlabelled
 from ..training.history import find_best_epoch
 
 # %% ../../nbs/api/runs/aggregation.ipynb #3ca0e3bd

@@ -13,11 +13,8 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ..base.command_options import BlendOptions
 from ..base.files import PathLike
 from ..base.messages import InputError, check_choice
-from ..base.options import accepts_options, apply_defaults, select_options
-from ..base.training_options import CustomCodeOptions
 from proteinkappa.evaluation.out_of_fold import (
     OutOfFoldPredictions,
     Validation,
@@ -30,9 +27,12 @@ from ..evaluation.run import Run
 from ..inference.ensemble import average_outputs
 from ..inference.predictions import Predictions
 from ..inference.predictor import Predictor
-from ..reading.tables import read_table
+from ..options.commands import BlendOptions
+from ..options.declarations import accepts_options, apply_defaults, select_options
+from ..options.training import CustomCodeOptions
 from .results import RunResults, write_results
 from .run_directory import RunDirectory
+from ..samples.tables import read_table
 
 # %% ../../nbs/api/runs/blending.ipynb #fbe3357d
 def blend_outputs(parts: Sequence[OutOfFoldPredictions], weights: Sequence[float]) -> OutOfFoldPredictions:

@@ -10,18 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from ..base.command_options import EvaluateOptions, InferenceOptions
-from ..base.data_options import DataOptions
 from ..base.files import PathLike
 from ..base.messages import InputError
-from ..base.options import accepts_options, apply_defaults, select_options
-from ..base.training_options import CustomCodeOptions
-from ..data.samples import Samples, load_samples_like
 from ..evaluation.metrics import Evaluation
 from ..evaluation.run import Run
 from ..evaluation.scoring import evaluate_samples
 from ..inference.predictor import Predictor
+from ..options.commands import EvaluateOptions, InferenceOptions
+from ..options.data import DataOptions
+from ..options.declarations import accepts_options, apply_defaults, select_options
+from ..options.training import CustomCodeOptions
 from .run_directory import check_outside_data
+from ..samples.loading import Samples, load_samples_like
 
 # %% ../../nbs/api/runs/evaluation.ipynb #8692e212
 def _get_validation(predictor: Predictor | PathLike) -> Evaluation:

@@ -24,17 +24,17 @@ from fastai.learner import Learner
 from ..base.arrays import Array
 from ..base.files import read_json
 from ..base.messages import InputError
-from ..base.options import select_options
-from ..base.training_options import LearnerOptions
-from ..data.splits import Splits
+from ..datasets.splits import Splits
+from ..loaders.dataloaders import create_datablock, create_rows
+from ..loaders.transforms import Augment, Standardise
 from ..models.devices import PRECISIONS, get_autocast_dtype
 from ..models.network import Network
+from ..options.declarations import select_options
+from ..options.training import LearnerOptions
 from .recipes import Recipe
-from ..training.dataloaders import create_datablock, create_rows
 from ..training.learners import create_learner, run_sample_batch
-from ..training.predictors import get_custom_transforms
+from ..training.predictor_fitting import get_custom_transforms
 from ..training.tasks import get_task
-from ..training.transforms import Augment, Standardise
 from ..training.tuned_learner import TunedLearner, is_epoch_selected
 
 # %% ../../nbs/api/runs/fold_job.ipynb #bc497305

@@ -16,17 +16,17 @@ from fastai.callback.core import Callback, CancelValidException
 from ..base.arrays import Array
 from ..base.files import read_json, write_json
 from ..base.messages import log
-from ..base.training_options import CustomCodeOptions
 from ..evaluation.out_of_fold import OutOfFoldPredictions, load_out_of_fold
 from ..inference.manifest import decode_array, encode_array
 from ..inference.torch_member import TorchMember, load_torch_member
 from ..models.tta import VIEWS
+from ..options.training import CustomCodeOptions
 from .fold_job import FoldJob, create_fold_learner, describe_learner, get_precision_name
 from ..training.checkpoints import CheckpointCallback
 from ..training.deadline import DeadlineCallback
 from ..training.distributed import create_distributed_callbacks, run_on_rank_zero
 from ..training.history import HistoryCallback
-from proteinkappa.training.predictors import (
+from proteinkappa.training.predictor_fitting import (
     add_detector,
     collect_out_of_fold,
     create_member,

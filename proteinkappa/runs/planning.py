@@ -11,24 +11,24 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ..base.data_options import DataOptions, UnlabelledOptions
-from ..base.dataset_options import DatasetOptions, SplitOptions
 from ..base.files import PathLike
 from ..base.messages import InputError, check_choice, log
-from ..base.options import apply_defaults, get_declared_options, select_options
-from ..base.training_options import ModelOptions, OptimisationOptions, RecipeOptions, TrainOptions
-from ..data.dataset import ImageDataset, load_dataset
-from ..data.image_kinds import IMAGE_KINDS, log_image_kind
-from ..data.labels import Labels
-from ..data.preparation import create_image_spec
-from ..data.samples import Data, Samples, load_samples, log_samples
-from ..data.splits import Splits, get_default_fold_count, make_splits
-from ..data.unlabelled import find_test_set
+from ..datasets.dataset import ImageDataset, load_dataset
+from ..datasets.image_specs import create_image_spec
+from ..datasets.splits import Splits, get_default_fold_count, make_splits
+from ..images.kinds import IMAGE_KINDS, log_image_kind
 from ..inference.manifest import find_predictor_directory, read_initial_member, read_training_digests
 from ..inference.submission import get_answer_columns
-from ..reading.tables import read_table
+from ..options.data import DataOptions, UnlabelledOptions
+from ..options.datasets import DatasetOptions, SplitOptions
+from ..options.declarations import apply_defaults, get_declared_options, select_options
+from ..options.training import ModelOptions, OptimisationOptions, RecipeOptions, TrainOptions
 from .recipes import DefaultViews, Recipe, choose_recipe
 from .run_directory import check_outside_data, compute_fingerprint
+from ..samples.labels import Labels
+from ..samples.loading import Data, Samples, load_samples, log_samples
+from ..samples.tables import read_table
+from ..samples.unlabelled import find_test_set
 
 # %% ../../nbs/api/runs/planning.ipynb #b79174b0
 LEARNER_OPTIONS = ("arch", "loss", *get_declared_options(ModelOptions), *get_declared_options(OptimisationOptions))
@@ -37,7 +37,7 @@ LEARNER_OPTIONS = ("arch", "loss", *get_declared_options(ModelOptions), *get_dec
 def _limit_default_views(recipe: Recipe) -> Recipe:
     if not isinstance(recipe.tta, DefaultViews):
         return recipe
-    from proteinkappa.training.augment import choose_augmentation, limit_views
+    from proteinkappa.loaders.augment import choose_augmentation, limit_views
 
     settings = choose_augmentation(recipe.augment, IMAGE_KINDS[recipe.image_kind].augment)
     return replace(recipe, tta=limit_views(str(recipe.tta), settings))
@@ -62,9 +62,9 @@ def resolve_recipe(samples: Samples, options: TrainOptions) -> Recipe:
 # %% ../../nbs/api/runs/planning.ipynb #ab1c2e96
 def check_training_options(recipe: Recipe, labels: Labels, options: TrainOptions) -> None:
     "Raise if the augmentation, the devices, the backbone, its weights, the loss or the head is invalid."
+    from proteinkappa.loaders.augment import choose_augmentation
     from proteinkappa.models.backbones import find_weights, get_pretrained_config
     from proteinkappa.runs.workers import select_devices
-    from proteinkappa.training.augment import choose_augmentation
     from proteinkappa.training.tasks import TASKS
 
     choose_augmentation(recipe.augment, "none")

@@ -12,10 +12,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from ..base.messages import InputError, check_choice
-from ..base.options import check_options, format_parameters, get_declared_options
-from ..base.stages import REFERENCE_CYCLES, Stage, resize_stages
-from ..base.training_options import RecipeOptions
-from proteinkappa.data.hpa import (
+from ..images.kinds import IMAGE_KINDS
+from ..options.declarations import check_options, format_parameters, get_declared_options
+from ..options.stages import REFERENCE_CYCLES, Stage, resize_stages
+from ..options.training import RecipeOptions
+from proteinkappa.samples.hpa import (
     HPA_CLASSES,
     HPA_FITTED_CLASSES,
     HPA_LEADERBOARD_SHARES,
@@ -23,7 +24,6 @@ from proteinkappa.data.hpa import (
     HPA_REPEATS,
     HPA_STD,
 )
-from ..data.image_kinds import IMAGE_KINDS
 
 # %% ../../nbs/api/runs/recipes.ipynb #d9fb3d72
 def _add_option_fields[Class](cls: type[Class]) -> type[Class]:

@@ -22,11 +22,11 @@ from filelock import FileLock, Timeout
 
 from ..base.files import PARTIAL_SUFFIX, check_replaceable, has_json_keys, read_json, write_json
 from ..base.messages import InputError, format_truncated_list
-from ..base.options import get_declared_options
-from ..base.training_options import RecipeOptions
-from ..data.samples import Samples
-from ..data.splits import Splits
+from ..datasets.splits import Splits
 from ..evaluation.run import RESULT_FILES, SUMMARY, WORK_DIRECTORY, is_run
+from ..options.declarations import get_declared_options
+from ..options.training import RecipeOptions
+from ..samples.loading import Samples
 
 # %% ../../nbs/api/runs/run_directory.ipynb #621d5525
 def compute_fingerprint(splits: Splits) -> str:

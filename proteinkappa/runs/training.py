@@ -17,14 +17,14 @@ from typing import Any, Unpack
 
 from ..base.files import PathLike, read_json
 from ..base.messages import InputError
-from ..base.options import accepts_options, apply_defaults, select_options
-from ..base.training_options import CustomTrainingOptions, RecipeOptions, TrainOptions
-from ..data.samples import Data
-from ..data.splits import Splits
+from ..datasets.splits import Splits
 from ..evaluation.run import Run
+from ..options.declarations import accepts_options, apply_defaults, select_options
+from ..options.training import CustomTrainingOptions, RecipeOptions, TrainOptions
 from .planning import choose_refit, describe_settings, plan_run
 from .recipes import Recipe
 from .run_directory import RunDirectory
+from ..samples.loading import Data
 
 # %% ../../nbs/api/runs/training.ipynb #631a595d
 def _train_models(jobs: Sequence[Any], devices: Sequence[Any], *, refit: bool) -> list[Any]:

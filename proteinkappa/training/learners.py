@@ -20,11 +20,11 @@ from fastai.vision.core import imagenet_stats
 from torch import Tensor, nn
 
 from ..base.messages import InputError
-from ..base.options import accepts_options, apply_defaults, get_declared_options
-from ..base.training_options import LearnerOptions, ModelOptions
-from ..data.image_kinds import IMAGE_KINDS
+from ..images.kinds import IMAGE_KINDS
 from ..models.backbones import find_weights, initialise_fourth_filter
 from ..models.network import ModelSpec, Network, split_network_parameters
+from ..options.declarations import accepts_options, apply_defaults, get_declared_options
+from ..options.training import LearnerOptions, ModelOptions
 from .averaging import WeightAveraging
 from .compatibility import adapt_optimiser
 from proteinkappa.training.initial_weights import (

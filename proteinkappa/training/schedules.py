@@ -18,13 +18,13 @@ from fastai.callback.schedule import SchedLin, SchedNo, combine_scheds, combined
 from fastai.torch_core import rank_distrib
 from matplotlib.figure import Figure
 
-from ..base.stages import Stage
-from ..data.previews import create_figure
+from ..images.previews import create_figure
+from ..loaders.transforms import ToFloat
 from ..models.backbones import accepts_any_size
 from ..models.network import Network
+from ..options.stages import Stage
 from .compatibility import freeze_parameter_groups, set_hyperparameters
 from .tasks import get_task
-from .transforms import ToFloat
 
 # %% ../../nbs/api/training/schedules.ipynb #1758df1f
 _CONSTANT_MOMENTUM = SchedNo(0.9, 0.9)

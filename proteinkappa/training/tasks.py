@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from ..base.arrays import Array
 from ..base.messages import InputError, check_choice
-from ..data.label_parsing import create_multilabels
-from ..data.labels import Labels, MultiLabels
 from ..decisions.rules import Rule, Thresholds
+from ..samples.label_parsing import create_multilabels
+from ..samples.labels import Labels, MultiLabels
 from .custom_losses import LossFunction, WrappedGradeLoss, WrappedMultiLabelLoss
 from proteinkappa.training.losses import (
     LOSSES,
