@@ -1862,6 +1862,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                              'proteinkappa/samples/class_directories.py')},
             'proteinkappa.samples.file_discovery': { 'proteinkappa.samples.file_discovery.Listing': ( 'api/samples/file_discovery.html#listing',
                                                                                                       'proteinkappa/samples/file_discovery.py'),
+                                                     'proteinkappa.samples.file_discovery.Listing.get_path': ( 'api/samples/file_discovery.html#listing.get_path',
+                                                                                                               'proteinkappa/samples/file_discovery.py'),
                                                      'proteinkappa.samples.file_discovery._is_for_other_rows': ( 'api/samples/file_discovery.html#_is_for_other_rows',
                                                                                                                  'proteinkappa/samples/file_discovery.py'),
                                                      'proteinkappa.samples.file_discovery._walk': ( 'api/samples/file_discovery.html#_walk',

@@ -121,6 +121,10 @@ class Listing:
     image_names: list[str]
     other_names: list[str]
 
+    def get_path(self, name: str) -> str:
+        "Return the path of `name`, with the platform's separators."
+        return str(self.directory).rstrip(os.sep) + os.sep + name.replace("/", os.sep)
+
 
 def list_files(directory: PathLike, split: str = "train", excluded: Collection[Path] = ()) -> Listing:
     "List the files under `directory`, apart from those in its `excluded` subdirectories."

@@ -71,10 +71,10 @@ class FileIndex:
         self.files: list[ImageFile] = []
         self._by_suffix: defaultdict[str, list[ImageFile]] = defaultdict(list)
         for listing in listings:
-            directory, directory_key = str(listing.directory).rstrip("/"), get_name_key(listing.directory.name)
+            directory_key = get_name_key(listing.directory.name)
             for name in listing.image_names:
                 if parsed := parser.parse(name):
-                    self.files.append(file := ImageFile(f"{directory}/{name}", name, *parsed, listing.split))
+                    self.files.append(file := ImageFile(listing.get_path(name), name, *parsed, listing.split))
                     key = file.sample.casefold()
                     for suffix in _list_path_suffixes(f"{directory_key}/{key}"):
                         self._by_suffix[suffix].append(file)
@@ -96,7 +96,7 @@ def _create_missing_file(index: FileIndex, id: str, channel: str) -> ImageFile:
     name = index.layout.pattern.replace("[_-]", "_").replace("{channel}", channel).replace("{id}", stem)
     if not has_image_suffix(name):
         name += id[len(stem) :] or os.path.splitext(next(iter(listing.image_names), "image.png"))[1]
-    return ImageFile(os.path.join(listing.directory, name), name, stem, channel, listing.split)
+    return ImageFile(listing.get_path(name), name, stem, channel, listing.split)
 
 
 def _raise_ambiguous(ambiguous: dict[str, list[ImageFile]]) -> None:

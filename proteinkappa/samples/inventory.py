@@ -164,7 +164,7 @@ def find_unlabelled_directory(inventory: Inventory, used_paths: Collection[str])
     test = inventory.listings[-1]
     if test.split != "test" or not test.image_names:
         return None
-    is_labelled = any(f"{test.directory}/{name}" in used_paths for name in test.image_names)
+    is_labelled = any(test.get_path(name) in used_paths for name in test.image_names)
     has_submission = any(is_submission_name(path.stem) for path in list_tables(inventory.root))
     return test.directory if has_submission or not is_labelled else None
 
@@ -185,7 +185,7 @@ def describe_unused_files(
     }
     for listing in (each for each in inventory.listings if each.directory != test_directory):
         location = f" in {listing.directory.name!r}"
-        if names := [name for name in listing.image_names if f"{listing.directory}/{name}" not in used_paths]:
+        if names := [name for name in listing.image_names if listing.get_path(name) not in used_paths]:
             yield _format_count(names, "image", location)
         if names := [name for name in listing.other_names if listing.directory / name not in used]:
             yield _format_count(names, "other file", location)

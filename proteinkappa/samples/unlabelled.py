@@ -207,10 +207,13 @@ def _list_items(data: Any) -> list[Any]:
 
 def _group_channel_files(items: list[Any], layout: Layout) -> Unlabelled | None:
     if layout.channels and all(isinstance(item, str | os.PathLike) and has_image_suffix(str(item)) for item in items):
-        names = list(dict.fromkeys(os.path.abspath(item)[1:] for item in items))
+        paths = list(dict.fromkeys(os.path.splitroot(os.path.abspath(item)) for item in items))
+        listings = {drive + root: Listing(Path(drive + root), "train", [], []) for drive, root, _ in paths}
+        for drive, root, name in paths:
+            listings[drive + root].image_names.append(name.replace(os.sep, "/"))
         with suppress(InputError):  # Otherwise each file must hold all channels
-            ids, rows = list_samples(apply_layout([Listing(Path("/"), "train", names, [])], None, layout))
-            _warn_of_unused_images(len(names), files := list(map(get_paths, rows)))
+            ids, rows = list_samples(apply_layout(list(listings.values()), None, layout))
+            _warn_of_unused_images(len(paths), files := list(map(get_paths, rows)))
             return Unlabelled(ids, files)
     return None
 
@@ -220,14 +223,14 @@ def _create_ids(sources: Sequence[Source]) -> list[str]:
     for index, source in enumerate(sources):
         if isinstance(source, str | tuple):
             stems = [
-                strip_image_suffix(decode_file_name(str(path)))
+                strip_image_suffix(decode_file_name(str(path))).replace(os.sep, "/")
                 for path in (source if isinstance(source, tuple) else [source])
             ]
             common = find_common_affixes(stems)[0].rstrip("_-/ ") if len(stems) > 1 else ""
             paths[index] = common or stems[0]
     is_unique = len(set(map(os.path.basename, paths.values()))) == len(set(paths.values()))
-    start = "" if is_unique else os.path.commonpath(list(map(os.path.dirname, paths.values())))
-    names = {index: os.path.relpath(path, start) if start else os.path.basename(path) for index, path in paths.items()}
+    start = find_common_affixes(list(paths.values()))[0].rfind("/") + 1
+    names = {index: os.path.basename(path) if is_unique else path[start:] for index, path in paths.items()}
     return [names.get(index, str(index)) for index in range(len(sources))]
 
 # %% ../../nbs/api/samples/unlabelled.ipynb #d277b13e
