@@ -24,11 +24,11 @@ from proteinkappa.options.commands import (
     DemoOptions,
     EvaluateCommandOptions,
     ExportOptions,
-    InferenceOptions,
     JSONOptions,
     OfflineOptions,
     PredictCommandOptions,
     PredictionOutputOptions,
+    PredictOptions,
 )
 from ..options.data import UnlabelledOptions
 from ..options.declarations import apply_defaults, select_options
@@ -103,21 +103,16 @@ def run_demo(**options: Any) -> None:
 def run_predict(run: str, data: str, **options: Any) -> None:
     "Write a submission with a saved predictor."
     from proteinkappa.inference.predictions import DETAILS, SCORES, SUBMISSION
-    from proteinkappa.inference.predictor import describe_rows
-    from proteinkappa.samples.unlabelled import as_unlabelled
 
     given, predictor = apply_defaults(options, PredictionOutputOptions), pk.load_predictor(run)
     paths = {SUBMISSION: given["out"], SCORES: given["scores"], DETAILS: given["details"]}
-    images = as_unlabelled(data, predictor.layout, **select_options(options, UnlabelledOptions))
-    _check_outputs(
-        describe_rows(predictor, images), paths, [data, *select_options(options, UnlabelledOptions).values()]
-    )
-    predictions = predictor.predict(images, **select_options(options, InferenceOptions))
-    predictions.write_submission(given["out"])
+    _check_outputs(paths, [data, *select_options(options, UnlabelledOptions).values()], given["overwrite"])
+    predictions = predictor.predict(data, **select_options(options, PredictOptions))
+    predictions.write_submission(given["out"], overwrite=given["overwrite"])
     if given["scores"]:
-        predictions.write_scores(given["scores"])
+        predictions.write_scores(given["scores"], overwrite=given["overwrite"])
     if given["details"]:
-        predictions.write_details(given["details"])
+        predictions.write_details(given["details"], overwrite=given["overwrite"])
     notes = predictions.describe()
     if predictions.outlier_scores is not None and not predictions.is_out_of_distribution.any():
         notes.append(f"Flagged 0 of {len(predictions):,} images as out of distribution.")
@@ -125,20 +120,23 @@ def run_predict(run: str, data: str, **options: Any) -> None:
     (log.info if any(map(is_stream, filter(None, paths.values()))) else print)(message)
 
 # %% ../../nbs/api/cli/commands.ipynb #1cd0ba9c
-def _check_outputs(rows: Any, paths: dict[str, Any], inputs: list[str]) -> None:
+def _check_outputs(paths: dict[str, Any], inputs: list[str], overwrite: bool) -> None:
+    from proteinkappa.inference.output_files import check_output_path
+
     used = [Path(path).resolve() for path in inputs]
     for kind, path in paths.items():
         if path is not None and not is_stream(path):
             if Path(path).resolve() in used:
                 raise InputError(f"{path} is an input or another output. Choose another path for the {kind}.")
-            rows.check_output(path, kind)
+            check_output_path(path, kind, overwrite=overwrite)
             used.append(Path(path).resolve())
 
 # %% ../../nbs/api/cli/commands.ipynb #2adbf99a
 @register_command("export", ExportOptions, run=("RUN", "a run or a saved predictor"))
 def run_export(run: str, **options: Any) -> None:
     "Export a predictor as one ONNX file, which predicts without torch."
-    path = pk.export_onnx(pk.load_predictor(run), apply_defaults(options, ExportOptions)["out"])
+    given = apply_defaults(options, ExportOptions)
+    path = pk.export_onnx(pk.load_predictor(run), given["out"], overwrite=given["overwrite"])
     print(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")
 
 # %% ../../nbs/api/cli/commands.ipynb #9fe5233b

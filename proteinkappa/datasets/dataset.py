@@ -47,11 +47,6 @@ class ImageDataset:
         "The id of every row."
         return self.labelled.ids + (self.test.ids if self.test else [])
 
-    @property
-    def digests(self) -> Array:
-        "The `compute_digest` of every row, as uint64."
-        return self.decoded.records["digest"]
-
     @cached_property
     def group_ids(self) -> Array:
         "For each row of `labelled`, an integer that it shares with its group and its duplicates."

@@ -67,7 +67,9 @@ def load_pseudo(scores: PathLike, images: PathLike, main: Samples) -> Samples:
         )
         columns.append(values.to_numpy(np.float32))
     targets = columns[0].clip(0, len(main.labels.names) - 1) if is_ordinal else np.stack(columns, axis=1)
-    return replace(main, ids=ids, files=files, targets=targets, groups=None, folds=None)
+    return replace(
+        main, ids=ids, files=files, targets=targets, groups=None, folds=None, individual_names=[""] * len(ids)
+    )
 
 # %% ../../nbs/api/datasets/extra_data.ipynb #21b4bd07
 def concatenate_samples(parts: Sequence[Samples]) -> Samples:
@@ -81,6 +83,7 @@ def concatenate_samples(parts: Sequence[Samples]) -> Samples:
         ids=[id for part in parts for id in part.ids],
         files=[files for part in parts for files in part.files],
         targets=np.concatenate([part.targets for part in parts]),
+        individual_names=[name for part in parts for name in part.individual_names],
         groups=np.concatenate(groups, dtype=object) if any(part.groups is not None for part in parts) else None,
         folds=None,
     )

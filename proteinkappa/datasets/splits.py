@@ -8,8 +8,9 @@ __all__ = ['ALWAYS_TRAIN', 'UNUSED', 'TEST', 'RARE_CLASS_ROW_COUNT', 'Splits', '
 # %% ../../nbs/api/datasets/splits.ipynb #c4804a2f
 import os
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Unpack, cast
 
@@ -19,6 +20,7 @@ from ..base.arrays import Array
 from ..base.files import PathLike
 from ..base.messages import InputError, format_truncated_list, log
 from .dataset import ImageDataset
+from .provenance import Provenance, describe_shared_individuals
 from ..images.previews import get_channel_names
 from ..images.statistics import find_scale_outliers, find_shifted_channels
 from ..options.datasets import SplitOptions
@@ -40,6 +42,7 @@ class Splits:
     dataset: ImageDataset
     assigned: Array  # A fold from 0, or ALWAYS_TRAIN, UNUSED or TEST
     method: str = "as given"  # How the validation rows were chosen
+    weights_notes: Sequence[str] = ()  # Caveats that come from the initial weights
 
     def __len__(self) -> int:
         return int(self.assigned.max()) + 1
@@ -62,7 +65,7 @@ class Splits:
     @cached_property
     def notes(self) -> list[str]:
         "Caveats to show beside the score."
-        return _list_leaks(self) + _list_shifts(self)
+        return [*_list_leaks(self), *self.weights_notes, *_list_shifts(self)]
 
     def describe(self) -> list[str]:
         "The split and the duplicates, one line each."
@@ -156,10 +159,13 @@ def get_default_fold_count(dataset: ImageDataset, most: int = 5) -> int:
     return max(2, min(most, len(np.unique(dataset.group_ids[: len(marks)][marks != TEST]))))
 
 # %% ../../nbs/api/datasets/splits.ipynb #6e16e893
-def _find_trained_rows(dataset: ImageDataset, trained_digests: Collection[int]) -> Array:
-    is_trained = np.isin(dataset.digests, np.fromiter(trained_digests, np.uint64))
-    is_trained = np.isin(dataset.duplicate_ids, dataset.duplicate_ids[is_trained])[: len(dataset.labelled)]
-    return np.isin(dataset.group_ids, dataset.group_ids[is_trained])[: len(dataset.samples)]
+def _extend_to_groups(dataset: ImageDataset, is_selected: Array) -> Array:
+    return np.isin(dataset.group_ids, dataset.group_ids[is_selected])[: len(dataset.samples)]
+
+
+def _find_trained_rows(dataset: ImageDataset, provenance: Provenance) -> Array:
+    trained_ids = dataset.duplicate_ids[provenance.match_images(dataset.decoded.records)]
+    return _extend_to_groups(dataset, np.isin(dataset.duplicate_ids[: len(dataset.labelled)], trained_ids))
 
 
 def _raise_weights_leak(trained_count: int, total_count: int, rows: str) -> None:
@@ -169,37 +175,56 @@ def _raise_weights_leak(trained_count: int, total_count: int, rows: str) -> None
     )
 
 # %% ../../nbs/api/datasets/splits.ipynb #41afba28
+def _choose_holdout(classes: Array, groups: Array, fraction: float, options: SplitOptions) -> Array:
+    group_count = len(np.unique(groups))
+    min_count = 1 if "valid_share" in options or group_count < 4 else 2 if group_count < 12 else 3
+    while True:
+        is_valid = make_holdout(classes, fraction, groups=groups, seed=apply_defaults(options, SplitOptions)["seed"])
+        if len(np.unique(groups[is_valid])) >= min_count or fraction >= 0.5:
+            return is_valid
+        fraction += 0.025
+
+
+def _check_duplicates_allow_split(dataset: ImageDataset, rows: Array, part_count: int) -> None:
+    groups = dataset.samples.groups
+    own_count = len(rows) if groups is None else len(set(groups[rows]))
+    if (count := len(np.unique(dataset.group_ids[rows]))) < part_count <= own_count:
+        raise InputError(
+            f"The search for duplicates joins the {len(rows):,} rows into too few sets ({count}) to split "
+            f"{part_count} ways. If the images are distinct, set `duplicates=False` (--no-duplicates)."
+        )
+
+# %% ../../nbs/api/datasets/splits.ipynb #9bad03c5
 def _generate_split(dataset: ImageDataset, is_used: Array, is_trained: Array, options: SplitOptions) -> Array:
     rows, used_count = np.flatnonzero(is_used & ~is_trained), int(is_used.sum())
     classes, groups = dataset.samples.labels.indicator(dataset.samples.targets)[rows], dataset.group_ids[rows]
-    folds, fraction, seed = options["folds"], options["valid_share"], options["seed"]
+    settings = apply_defaults(options, SplitOptions)
+    folds, fraction, seed = settings["folds"], settings["valid_share"], settings["seed"]
     assigned = np.where(is_used, ALWAYS_TRAIN, TEST)
     if len(rows) < used_count * (0.5 if folds else min(fraction, 1) / 5):
         _raise_weights_leak(used_count - len(rows), used_count, "rows")
+    _check_duplicates_allow_split(dataset, rows, folds or 2)
     if folds:
         assigned[rows] = make_folds(classes, folds, groups=groups, seed=seed)
     elif len(rows) < used_count and len(rows) <= used_count * max(0.5, fraction):
         assigned[rows] = 0
     else:
-        is_valid = make_holdout(classes, fraction * used_count / max(len(rows), 1), groups=groups, seed=seed)
-        assigned[rows[is_valid]] = 0
+        assigned[rows[_choose_holdout(classes, groups, fraction * used_count / max(len(rows), 1), options)]] = 0
     return assigned
 
 # %% ../../nbs/api/datasets/splits.ipynb #5d998641
 def _assign_rows(dataset: ImageDataset, is_trained: Array, options: SplitOptions) -> tuple[Array, str]:
-    marks, folds = _number_marks(dataset.samples), options["folds"]
+    marks, folds = _number_marks(dataset.samples), options.get("folds")
     marked_count = marks.max(initial=-1) + 1
-    if options["valid_ids"] is not None:
-        return _assign_from_ids(
-            dataset.samples, options["valid_ids"], options["train_ids"], marks == TEST
-        ), "by `valid_ids`"
+    if (valid_ids := options.get("valid_ids")) is not None:
+        return _assign_from_ids(dataset.samples, valid_ids, options.get("train_ids"), marks == TEST), "by `valid_ids`"
     if marked_count > 1 and folds and folds != marked_count:
         raise InputError(f"The fold column has {marked_count} folds, but `folds` is {folds}.")
     if marked_count >= (folds or 1):
         return np.where(marks < (folds or 1), marks, ALWAYS_TRAIN), "as marked"
     method = "stratified by label" + ", over the rows marked train or valid" * bool(marked_count)
     if is_trained.any():
-        method += f", with no validation on the {is_trained.sum():,} rows that the initial weights trained on"
+        method += f", with no validation on the {is_trained.sum():,} rows whose images or groups trained `weights`"
     return _generate_split(dataset, marks != TEST, is_trained, options), method
 
 # %% ../../nbs/api/datasets/splits.ipynb #d3dcdb23
@@ -219,20 +244,30 @@ def _log_warnings(splits: Splits) -> None:
         log.warning("%s", note)
 
 # %% ../../nbs/api/datasets/splits.ipynb #cb14710c
+def _split_around(dataset: ImageDataset, is_trained: Array, is_shared: Array, options: SplitOptions) -> Splits:
+    if (is_shared & ~is_trained).any():
+        with suppress(InputError):
+            return Splits(dataset, *_assign_rows(dataset, is_trained | is_shared, options))
+    return Splits(dataset, *_assign_rows(dataset, is_trained, options))
+
+
 def make_splits(
-    dataset: ImageDataset, *, trained_digests: Collection[int] = (), **options: Unpack[SplitOptions]
+    dataset: ImageDataset, *, provenance: Provenance | None = None, **options: Unpack[SplitOptions]
 ) -> Splits:
-    "One validation split, or `folds` of them. No row is scored that initial weights with `trained_digests` trained on."
-    settings, is_trained = apply_defaults(options, SplitOptions), _find_trained_rows(dataset, trained_digests)
+    "One validation split, or `folds` of them. No image is scored that is in the initial weights' `provenance`."
+    settings, provenance = apply_defaults(options, SplitOptions), provenance or Provenance()
     if settings["folds"] and settings["valid_ids"] is not None:
         raise InputError("`valid_ids` defines one split, so it cannot be combined with `folds`.")
     if settings["train_ids"] is not None and settings["valid_ids"] is None:
         raise InputError("`train_ids` requires `valid_ids`.")
-    splits = Splits(dataset, *_assign_rows(dataset, is_trained, settings))
+    is_trained = _find_trained_rows(dataset, provenance)
+    is_shared = _extend_to_groups(dataset, provenance.match_individuals(dataset.labelled.individual_names))
+    splits = _split_around(dataset, is_trained, is_shared, options)
     if splits.assigned.max() < 0 or not all(len(splits.rows(fold)[0]) for fold in range(len(splits))):
         raise InputError("The split leaves no rows for training, or none for validation.")
     is_scored = (splits.assigned >= 0) | (splits.assigned == TEST)
     if is_trained[is_scored].any():
         _raise_weights_leak(int(is_trained[is_scored].sum()), int(is_scored.sum()), "validation and test rows")
+    splits = replace(splits, weights_notes=describe_shared_individuals(is_shared[is_scored]))
     _log_warnings(splits)
     return splits

@@ -18,7 +18,14 @@ from numpy.typing import ArrayLike
 
 from ..base.arrays import Array
 from ..base.messages import InputError
-from .bootstrap import Bootstrap, PseudoRows, SparseArray, compute_interval, encode_groups
+from proteinkappa.decisions.bootstrap import (
+    Bootstrap,
+    PseudoRows,
+    SparseArray,
+    compute_effective_count,
+    compute_interval,
+    encode_groups,
+)
 from .checks import as_grades, as_indicator, as_numbers, check_paired
 from .scores import compute_f1, divide_or_zero
 
@@ -185,4 +192,5 @@ def estimate_kappa(
     check_paired(predicted, actual)
     bootstrap, terms = Bootstrap(len(actual), groups, seed), compute_kappa_terms(predicted, actual)
     pseudo_rows = create_kappa_pseudo_rows(max(predicted.max(), actual.max()))
-    return Estimate(*compute_interval(bootstrap, terms, compute_kappa_from_totals, pseudo_rows, (-1, 1)))
+    count = 3 * compute_effective_count((predicted - predicted.mean()) ** 2)
+    return Estimate(*compute_interval(bootstrap, terms, compute_kappa_from_totals, pseudo_rows, (-1, 1), count))

@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.arrays import Array
-from ..base.files import PathLike, check_replaceable, has_json_keys, read_json, write_json
+from ..base.files import PathLike, has_json_keys, read_json, write_json
 from ..base.messages import InputError
+from ..base.outputs import check_replaceable
 from .checks import as_grade_scores, as_numbers, as_probabilities
 
 # %% ../../nbs/api/decisions/rules.ipynb #b35409af

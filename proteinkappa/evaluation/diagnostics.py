@@ -20,14 +20,16 @@ _PERMUTATION_COUNT = 40
 
 
 def describe_chance_level(evaluation: Evaluation) -> list[str]:
-    "A note if the score cannot be distinguished from chance; otherwise an empty list."
+    "Notes if the score cannot be distinguished from chance, or has no interval; otherwise an empty list."
     labels, decisions, targets, score = evaluation.labels, evaluation.decisions, evaluation.targets, evaluation.score
     rng = np.random.default_rng(0)
     permuted = [labels.compute_metric(decisions, rng.permutation(targets)) for _ in range(_PERMUTATION_COUNT)]
     chance = float(np.mean(permuted)) if targets.ndim == 2 else 0.0
-    if score.value > chance + 2 * np.std(permuted) + 1e-9 and score.low > chance:
-        return []
-    return [f"On these rows the model is no better than chance (random predictions score about {chance:.2f})."]
+    has_one_group = evaluation.groups is not None and len(np.unique(evaluation.groups)) == 1
+    notes = ["All scored rows are in one group, so the interval is the metric's whole range."] * has_one_group
+    if score.value <= chance + 2 * np.std(permuted) + 1e-9 or (score.low <= chance and not has_one_group):
+        notes.append(f"On these rows the model is no better than chance (random predictions score about {chance:.2f}).")
+    return notes
 
 # %% ../../nbs/api/evaluation/diagnostics.ipynb #95342f7e
 MAX_LOSS = 1e6

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from ..base.arrays import Array
 from ..base.files import write_atomically
 from ..base.messages import InputError
+from ..datasets.provenance import Provenance
 from ..decisions.calibration import Calibrator, cross_fit_probabilities
 from .metrics import Evaluation
 from ..inference.manifest import read_manifest
@@ -100,14 +100,14 @@ def fit_and_score_rule(
 ) -> Validation:
     "Fit a rule by `method`, and a calibrator, on `held_out`, and evaluate both by cross-fitting."
     outputs, targets = held_out.outputs, held_out.targets
-    groups = held_out.units if len(np.unique(held_out.units)) > 1 else None
+    groups = held_out.units if len(np.unique(held_out.units)) > 1 else None  # One group is cross-fitted by rows
     return Validation(
         labels=labels,
         held_out=held_out,
         ids=held_out.ids.tolist(),
         targets=targets,
         outputs=outputs,
-        groups=groups,
+        groups=held_out.units,
         rule=labels.fit_rule(outputs, targets, method, **options),
         calibrator=labels.fit_calibrator(outputs, targets),
         decisions=labels.cross_fit(outputs, targets, method, groups, **options),
@@ -117,16 +117,24 @@ def fit_and_score_rule(
 
 # %% ../../nbs/api/evaluation/out_of_fold.ipynb #6ec5d6c7
 def create_predictor(
-    members: Sequence[Member], validation: Validation, layout: Layout, header: tuple[str, ...], digests: ArrayLike = ()
+    members: Sequence[Member],
+    validation: Validation,
+    layout: Layout,
+    header: tuple[str, ...],
+    provenance: Provenance | None = None,
 ) -> Predictor:
-    "A predictor with the rule and calibrator of `validation`, whose images have the given `digests`."
-    predictor = Predictor(members, validation.labels, validation.rule, tuple(layout.channels), header, validation.score)
-    fitted: dict[str, Any] = {"validation": validation, "calibrator": validation.calibrator}
-    return replace(
-        predictor,
+    "A predictor with the rule and calibrator of `validation`, whose images are `provenance`."
+    return Predictor(
+        members,
+        validation.labels,
+        validation.rule,
+        tuple(layout.channels),
+        header,
+        score=validation.score,
+        validation=validation,
+        calibrator=validation.calibrator,
         file_pattern=layout.file_pattern,
-        validation_digests=np.unique(np.array(digests, np.uint64)),
-        **fitted,
+        rule_provenance=provenance,
     )
 
 # %% ../../nbs/api/evaluation/out_of_fold.ipynb #2f21e27d

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from ..base.files import PathLike, has_json_keys, read_json
 from ..base.messages import InputError, escape_control_characters
+from ..base.outputs import finish_replacement
 from ..decisions.estimates import Estimate
 from ..options.training import CustomCodeOptions
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from proteinkappa.inference.predictor import Predictor
 
 # %% ../../nbs/api/evaluation/run.ipynb #4cdc48c5
-RUN_FORMAT = 2
+RUN_FORMAT = 3
 SUMMARY = "summary.json"
 WORK_DIRECTORY = "unfinished-run"
 EPOCH_SELECTION_NOTE = "The epoch was selected on the validation rows, so the score is optimistic."
@@ -35,11 +36,13 @@ RESULT_FILES = (
 
 def is_run(directory: Path) -> bool:
     "Whether `directory` holds the summary of a proteinkappa run."
+    finish_replacement(directory)
     return has_json_keys(directory / SUMMARY, "format", "measured_on", "fold_scores", "settings", "files")
 
 # %% ../../nbs/api/evaluation/run.ipynb #4a0dd869
 def read_summary(directory: Path) -> dict[str, Any]:
     "Return the summary of the run in `directory`. Raise `InputError` with the cause if there is none."
+    finish_replacement(directory)
     if not directory.exists():
         raise InputError(f"There is no run at {directory}: the path does not exist.")
     if not (directory / SUMMARY).is_file():

@@ -20,11 +20,12 @@ from typing import Any
 import numpy as np
 
 from ..base.arrays import Array
-from ..base.files import PARTIAL_SUFFIX, PathLike, write_atomically
+from ..base.files import PathLike, remove_abandoned_files, write_atomically
 from ..base.messages import InputError, check_choice, create_progress_bar, format_truncated_list, log
 from ..base.threads import map_with_prefetch
 from .reading import Files, ImageSpec, compute_digest, stack_images
 from .shards import ShardEntry, get_record_dtype, index_shard, make_record, read_pixels, write_shard
+from .tiff import list_ome_set
 
 # %% ../../nbs/api/images/cache.ipynb #26e3020a
 def cache_folder(cache_dir: PathLike | None = None) -> Path:
@@ -50,7 +51,10 @@ def cache_folder(cache_dir: PathLike | None = None) -> Path:
     return Path(cache_dir or os.environ.get("PROTEINKAPPA_CACHE") or default).expanduser().absolute()
 
 # %% ../../nbs/api/images/cache.ipynb #cca0200a
-_VERSION = 2  # Increment when the same file and spec would give other pixels, or the shard format changes
+_VERSION = 3  # Increment when the same file and spec would give other pixels, or the shard format changes
+
+
+_DIRECTORY_PATTERN = "v*px-*"
 
 
 def _get_directory_name(spec: ImageSpec) -> str:
@@ -58,9 +62,10 @@ def _get_directory_name(spec: ImageSpec) -> str:
     return f"v{_VERSION}-{spec.size}px-{spec.n_channels}ch{'-photo' * spec.photo}{'-crop' * spec.crop}-{digest}"
 
 # %% ../../nbs/api/images/cache.ipynb #c5d553d3
-def _compute_key(files: Files) -> bytes:
+def _compute_key(files: Files, *, follow_references: bool = False) -> bytes:
     parts: list[object] = [isinstance(files, str)]
-    for path in [files] if isinstance(files, str) else files:
+    references = list_ome_set(files) if follow_references and isinstance(files, str) else []
+    for path in [files, *references] if isinstance(files, str) else files:
         with suppress(OSError):  # Decoding reports a missing file
             stat = os.stat(path)
             parts += [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
@@ -74,7 +79,7 @@ def _decode_samples(spec: ImageSpec, sources: Mapping[bytes, Files]) -> Iterator
     def decode_sample(key: bytes) -> tuple[Any, Array] | str:
         try:
             image = spec.load(sources[key])
-            return make_record(key, compute_digest(sources[key]), image), image.planes
+            return make_record(key, compute_digest(sources[key]), image, photo=spec.photo), image.planes
         except InputError as error:
             return str(error)
 
@@ -151,7 +156,7 @@ class ImageStore:
 
     def fill(self, sources: Sequence[Files]) -> DecodeResults:
         "Decode and cache the new or changed `sources`, and return the records of all."
-        keys = [_compute_key(files) for files in sources]
+        keys = _find_keys(self, sources)
         self._keys.update(zip(sources, keys, strict=True))
         errors = _fill_store(
             self, {key: files for key, files in zip(keys, sources, strict=True) if key not in self._records}
@@ -173,12 +178,27 @@ class ImageStore:
         return stack_images([self.get(files) for files in sources])
 
 # %% ../../nbs/api/images/cache.ipynb #1408bbf5
-def _fill_store(store: ImageStore, sources: Mapping[bytes, Files]) -> dict[bytes, str]:
-    if sources and store.cache == "disk":
+def _load_records(store: ImageStore, keys: Sequence[bytes]) -> None:
+    if store.cache == "disk" and (missing := set(keys) - store._records.keys()):
         for path in store._disk.directory.glob("*.shard"):
-            store._disk.load_entries(path, sources)
-        store._records |= {key: store._disk.entries[key].record for key in sources if key in store._disk.entries}
-    missing = {key: files for key, files in sources.items() if key not in store._records}
+            store._disk.load_entries(path, missing)
+        store._records |= {key: store._disk.entries[key].record for key in missing & store._disk.entries.keys()}
+
+
+def _find_keys(store: ImageStore, sources: Sequence[Files]) -> list[bytes]:
+    "The key of each sample. Only a file that is not cached under its own key is opened, to see if it is in a set."
+    _load_records(store, own_keys := [_compute_key(files) for files in sources])
+    keys = [
+        key if key in store._records else _compute_key(files, follow_references=True)
+        for key, files in zip(own_keys, sources, strict=True)
+    ]
+    _load_records(store, list(set(keys) - set(own_keys)))
+    return keys
+
+
+def _fill_store(store: ImageStore, missing: Mapping[bytes, Files]) -> dict[bytes, str]:
+    for directory in store._disk.directory.parent.glob(_DIRECTORY_PATTERN):
+        remove_abandoned_files(directory)
     errors, pending = {}, []
     for index, (key, result) in enumerate(zip(missing, _decode_samples(store.spec, missing), strict=True), 1):
         if isinstance(result, str):
@@ -218,8 +238,8 @@ def load_or_compute_array(store: ImageStore, name: str, records: Array, compute:
 
 # %% ../../nbs/api/images/cache.ipynb #4483c7ba
 def _list_cache_files(cache_dir: PathLike | None) -> list[Path]:
-    pattern = rf"\.?[0-9a-f]{{32}}(\.shard|\.npz|\{PARTIAL_SUFFIX})"
-    return sorted(file for file in cache_folder(cache_dir).glob("v*px-*/*") if re.fullmatch(pattern, file.name))
+    files = cache_folder(cache_dir).glob(f"{_DIRECTORY_PATTERN}/*")
+    return sorted(file for file in files if re.fullmatch(r"\.?[0-9a-f]{32}\.(shard|npz|partial|lock)", file.name))
 
 
 def cache_usage(cache_dir: PathLike | None = None) -> dict[str, int]:

@@ -20,6 +20,7 @@ import numpy as np
 
 from ..base.arrays import Array
 from ..base.files import write_atomically
+from .perceptual_hashes import HASH_SHAPE, compute_perceptual_hash
 from .pixel_arrays import DecodedImage, to_float
 
 # %% ../../nbs/api/images/shards.ipynb #1dda0b09
@@ -27,15 +28,16 @@ def get_record_dtype(channel_count: int) -> np.dtype[Any]:
     "The structured dtype of one sample's record."
     identity = [("key", "S32"), ("digest", "<u8"), ("checksum", "<u4"), ("type", "S3")]
     per_channel = [(name, "<f4", (channel_count,)) for name in ("mean", "std", "min", "max")]
-    return np.dtype([*identity, ("shape", "<i4", (2,)), *per_channel])
+    return np.dtype([*identity, ("hash", "u1", HASH_SHAPE), ("shape", "<i4", (2,)), *per_channel])
 
 
-def make_record(key: bytes, digest: int, image: DecodedImage) -> Any:
+def make_record(key: bytes, digest: int, image: DecodedImage, *, photo: bool = False) -> Any:
     "The record of `image`. Its statistics are on the scale of `to_float`."
     planes = image.planes
     mean, std = np.array([cv2.meanStdDev(plane) for plane in planes]).reshape(-1, 2).T
     statistics = np.array([mean, std, planes.min((1, 2)), planes.max((1, 2))]) * to_float(np.ones(1, planes.dtype))
-    fields = key, digest, zlib.crc32(planes.data), planes.dtype.str, image.shape, *statistics
+    identity = key, digest, zlib.crc32(planes.data), planes.dtype.str, compute_perceptual_hash(planes, photo=photo)
+    fields = *identity, image.shape, *statistics
     return np.array([fields], get_record_dtype(len(planes)))[0]
 
 # %% ../../nbs/api/images/shards.ipynb #df184503

@@ -31,7 +31,7 @@ def _forward_with_features(model: nn.Module, batch: Tensor) -> tuple[Tensor, Ten
                 hooks.enter_context(
                     model.body.blocks[-1].register_forward_pre_hook(lambda _, inputs: features.append(inputs[0]))
                 )
-            features.append(model.body.forward_features(batch))
+            features.append(model.forward_features(batch))
             return model.forward_head(features[-1]), features[0]
         for layer in (each for each in model.modules() if isinstance(each, nn.Conv2d)):
             hooks.enter_context(layer.register_forward_hook(lambda _, __, output: features.append(output)))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.arrays import Array
+from ..datasets.provenance import Provenance
 from ..images.reading import ImageSpec
 from ..images.statistics import Normalisation
 
@@ -33,7 +34,7 @@ class Member(ABC):
     spec: ImageSpec
     tta: str
     weight: float = 1  # Relative to the ensemble's other members
-    training_digests: Array | None = None  # Of the images that it trained on; format 1 did not record them
+    provenance: Provenance | None = None  # What it trained on; format 1 did not record that
 
     @property
     def specs(self) -> tuple[ImageSpec, ...]:

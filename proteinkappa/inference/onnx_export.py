@@ -22,11 +22,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base.files import PathLike, check_replaceable, write_atomically
+from ..base.files import PathLike, write_atomically
 from ..base.messages import InputError
+from ..base.outputs import check_replaceable
+from ..datasets.provenance import merge_provenance
 from ..decisions.outliers import OutlierDetector
 from .ensemble import combine_members
-from .manifest import encode_array, seal_manifest
+from .manifest import add_checksum
 from .onnx_member import METADATA_KEY, get_input_name, load_onnx_member, read_onnx_manifest
 from .predictor import Predictor
 from .torch_member import TorchMember, create_probe_pixels
@@ -109,13 +111,13 @@ def _check_export(path: Path, members: Sequence[TorchMember]) -> None:
 
 # %% ../../nbs/api/inference/onnx_export.ipynb #cb7b5d9c
 def _describe_graph(members: Sequence[TorchMember]) -> dict[str, Any]:
-    digests = [member.training_digests for member in members if member.training_digests is not None]
+    parts = [member.provenance for member in members]
     inputs = {member.spec: member.normalisation for member in members}
     return {
         "description": f"ONNX export of {', '.join(member.name for member in members)}",
         "inputs": [{"images": asdict(spec), "normalisation": asdict(each)} for spec, each in inputs.items()],
         "outputs": ["outputs", "embeddings", "outlier_scores"][: 2 + any(member.detector for member in members)],
-        "training_digests": encode_array(np.unique(np.concatenate(digests))) if len(digests) == len(members) else None,
+        "provenance": merge_provenance(parts).to_dict() if all(parts) else None,
     }
 
 
@@ -125,7 +127,7 @@ def _is_onnx_predictor(path: Path) -> bool:
     return False
 
 # %% ../../nbs/api/inference/onnx_export.ipynb #42c35944
-def export_onnx(predictor: Predictor, path: PathLike) -> Path:
+def export_onnx(predictor: Predictor, path: PathLike, *, overwrite: bool = False) -> Path:
     """Write a predictor as one ONNX file, which `load_predictor` runs without torch.
 
     It needs the packages onnx and onnxscript, from the extra `onnx`.
@@ -135,7 +137,9 @@ def export_onnx(predictor: Predictor, path: PathLike) -> Path:
     predictor : Predictor
         Any predictor whose validation images have no custom transforms.
     path : path
-        The file to write, ending in `.onnx`. Only an earlier export is replaced.
+        The file to write, ending in `.onnx`. An earlier export is replaced.
+    overwrite : bool, default=False
+        Also replace any other file at `path`.
 
     Returns
     -------
@@ -155,13 +159,13 @@ def export_onnx(predictor: Predictor, path: PathLike) -> Path:
         raise InputError(
             f"The transforms {transforms} are Python code, which ONNX cannot hold. Move them into the model."
         )
-    check_replaceable(path, "an exported predictor", _is_onnx_predictor)
+    check_replaceable(path, "export", _is_onnx_predictor, overwrite=overwrite)
     entry = _describe_graph(members)
     model = _trace_graph(EnsembleGraph(members), entry["outputs"])
     for part in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.input, *model.graph.output):
         del part.metadata_props[:]  # Stack traces, which hold this machine's paths
     model.metadata_props.add(
-        key=METADATA_KEY, value=json.dumps(seal_manifest({**predictor.to_manifest(), "members": [entry]}))
+        key=METADATA_KEY, value=json.dumps(add_checksum({**predictor.to_manifest(), "members": [entry]}))
     )
     with write_atomically(path) as temporary:
         temporary.write_bytes(model.SerializeToString())

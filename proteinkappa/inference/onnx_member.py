@@ -18,10 +18,11 @@ import numpy as np
 from ..base.arrays import Array
 from ..base.files import PathLike
 from ..base.messages import InputError
+from ..datasets.provenance import read_provenance
 from ..images.pixel_arrays import to_float
 from ..images.reading import ImageSpec
 from ..images.statistics import Normalisation
-from .manifest import check_manifest, read_preprocessing, read_training_digests
+from .manifest import check_manifest, read_preprocessing
 from .member import Member, ModelOutputs
 
 # %% ../../nbs/api/inference/onnx_member.ipynb #b56986e1
@@ -114,5 +115,5 @@ def load_onnx_member(path: PathLike, saved: Mapping[str, Any]) -> OnnxMember:
         tta="exported",
         output_names=saved["outputs"],
         description=saved["description"],
-        training_digests=read_training_digests(saved),
+        provenance=read_provenance(saved["provenance"]),
     )

@@ -17,12 +17,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..base.arrays import Array
+from ..base.arrays import Array, decode_array, encode_array
 from ..base.messages import InputError, check_choice
+from ..datasets.provenance import read_provenance
 from ..decisions.outliers import OutlierDetector
 from ..images.reading import ImageSpec
 from ..images.statistics import Normalisation
-from .manifest import decode_array, encode_array, read_preprocessing, read_training_digests
+from .manifest import read_preprocessing
 from .member import Member, ModelOutputs
 from ..models.devices import get_autocast_dtype, select_device, upload_array
 from ..models.network import ModelSpec, Network
@@ -55,7 +56,7 @@ class TorchMember(Member):
         return {self.spec: self.normalisation}
 
     def is_on_gpu(self, device: Any) -> bool:
-        return select_device(device).type == "cuda"
+        return select_device(device).type != "cpu"
 
     def preprocess(self, pixels: Tensor) -> Tensor:
         "A batch of stored pixels as the model's input."
@@ -74,11 +75,13 @@ class TorchMember(Member):
     ) -> ModelOutputs:
         check_choice("tta", self.tta, VIEWS)
         device = select_device(device)
-        dtype = get_autocast_dtype(device, precision or ("auto" if device.type == "cuda" else "fp32"))
+        dtype = get_autocast_dtype(device, precision or ("fp32" if device.type == "cpu" else "auto"))
         self.model.to(device).eval()
         images = self.preprocess(upload_array(pixels[self.spec], device))
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
             outputs, embeddings = self.forward(images, concatenate=len(images) * len(VIEWS[self.tta]) <= 16)
+        if dtype == torch.float16 and not (outputs.isfinite().all() & embeddings.isfinite().all()):  # An overflow
+            return self.predict_batch(pixels, device, "fp32")
         features, outlier_scores = embeddings.cpu().numpy(), None
         if self.detector:
             outlier_scores = self.detector.compute_scores(features, measure_sharpness(images).cpu().numpy())
@@ -133,7 +136,7 @@ def _describe_member(member: TorchMember) -> dict[str, Any]:
         "images": asdict(member.spec),
         "normalisation": asdict(member.normalisation),
         **{name: getattr(member, name) for name in ("task", "tta", "weight", "scale", "offset")},
-        "training_digests": None if member.training_digests is None else encode_array(member.training_digests),
+        "provenance": member.provenance and member.provenance.to_dict(),
         "detector": member.detector and {name: encode_array(array) for name, array in vars(member.detector).items()},
         "probe": probe,
     }
@@ -160,7 +163,7 @@ def _load_with_factory(directory: Path, saved: Mapping[str, Any], factory: Any, 
         task=saved.get("task") or ("multilabel" if model_spec.head == "sigmoid" else "ordinal"),
         normalisation=normalisation,
         transforms=_load_transforms(saved, spec, code),
-        training_digests=read_training_digests(saved),
+        provenance=read_provenance(saved["provenance"]),
         detector=saved.get("detector")
         and OutlierDetector(**{name: decode_array(text) for name, text in saved["detector"].items()}),
         **{name: saved[name] for name in ("tta", "weight", "scale", "offset") if name in saved},

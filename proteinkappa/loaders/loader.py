@@ -29,7 +29,7 @@ from .frame_items import convert_frame_items
 from .sampling import count_row_repeats, get_shard_length, sample_epoch
 from .transforms import Augment, ReadImage, Standardise, ToFloat
 from ..models.custom_transforms import PillowAdapter, adapt_transforms, is_square_resize
-from ..models.devices import upload_tensor
+from ..models.devices import select_device, upload_tensor
 
 # %% ../../nbs/api/loaders/loader.ipynb #58fd3e0e
 class _IndexedDataLoader(TfmdDL):
@@ -39,6 +39,7 @@ class _IndexedDataLoader(TfmdDL):
             convert_frame_items(dataset, self.reader)
         for resize in filter(is_square_resize, Pipeline(kwargs.get("after_item")).fs):
             self.reader.update_spec(size=resize.size[0])
+        select_device(kwargs.get("device") or "cpu")
         self.rows = rows or build_index(dataset, self.reader)
         super().__init__(dataset, *args, **{**kwargs, "num_workers": kwargs.get("num_workers") or 0})
 

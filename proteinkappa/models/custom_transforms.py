@@ -25,6 +25,7 @@ from torch import Tensor
 from ..base.messages import InputError
 from ..images.previews import draw_image, make_composite
 from ..images.reading import ImageSpec
+from .preprocessing import scale_to_float
 
 # %% ../../nbs/api/models/custom_transforms.ipynb #c890e7d4
 class TensorMultichannelImage(TensorImage):
@@ -61,6 +62,10 @@ def _needs_pillow_image(transform: Transform) -> bool:
     return any(issubclass(each, Image.Image) for each in types) and not issubclass(TensorPhoto, types)
 
 # %% ../../nbs/api/models/custom_transforms.ipynb #98d36577
+def _has_channels_last(result: Tensor, image: Tensor) -> bool:
+    return result.ndim == image.ndim and result.shape[-1] == image.shape[-3] != result.shape[-3]
+
+
 class ImageAdapter(Transform):
     "Apply `transform` to the image of an item or a batch, and not to its target."
 
@@ -75,7 +80,15 @@ class ImageAdapter(Transform):
 
     def transform_image(self, image: Any, split_idx: int | None) -> Any:
         "One image or batch, transformed."
-        return self.transform(image, split_idx=split_idx).as_subclass(type(image))
+        result = self.transform(image, split_idx=split_idx)
+        if isinstance(result, np.ndarray):
+            result = scale_to_float(torch.from_numpy(result.copy())).to(image.device, image.dtype)
+        if not isinstance(result, Tensor) or (isinstance(image, TensorImage) and _has_channels_last(result, image)):
+            raise InputError(
+                f"The transform {self.transform.name} returned {getattr(result, 'shape', type(result).__name__)} for "
+                f"an image of {image.shape}. Return a tensor or a NumPy array, with the channels first."
+            )
+        return result.as_subclass(type(image))
 
 # %% ../../nbs/api/models/custom_transforms.ipynb #0a36225e
 class PillowAdapter(ImageAdapter):

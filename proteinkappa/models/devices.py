@@ -6,6 +6,7 @@
 __all__ = ['PRECISIONS', 'select_device', 'get_autocast_dtype', 'get_side_stream', 'upload_tensor', 'upload_array']
 
 # %% ../../nbs/api/models/devices.ipynb #95e4dfae
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,23 @@ from ..base.arrays import Array
 from ..base.messages import InputError, check_choice
 
 # %% ../../nbs/api/models/devices.ipynb #bea0a814
+def _check_gpu_is_supported(device: torch.device) -> None:
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # Empty with ROCm
+    if not targets:
+        return
+    capability = torch.cuda.get_device_capability(device)
+    if not any(
+        (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0])
+        for kind, major, minor in targets
+    ):
+        raise InputError(
+            "{} has compute capability {}.{}, ".format(device, *capability)
+            + f"but torch {torch.__version__} supports only {', '.join(torch.cuda.get_arch_list())}. "
+            "On Kaggle, select the T4 accelerator and not the P100. "
+            "Elsewhere, install a build of torch for this GPU, or use the device cpu."
+        )
+
+
 def select_device(device: str | torch.device | None = None) -> torch.device:
     "The named device; by default the current GPU, or the CPU if there is none."
     try:
@@ -25,8 +43,10 @@ def select_device(device: str | torch.device | None = None) -> torch.device:
         )
     except RuntimeError as error:
         raise InputError(f"Unknown device {device!r}. Use cpu, cuda or cuda:N.") from error
-    if selected.type == "cuda" and (selected.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"There is no device {selected}: torch detects {torch.cuda.device_count()} GPUs.")
+    if selected.type == "cuda":
+        if (selected.index or 0) >= torch.cuda.device_count():
+            raise InputError(f"There is no device {selected}: torch detects {torch.cuda.device_count()} GPUs.")
+        _check_gpu_is_supported(selected)
     return selected
 
 # %% ../../nbs/api/models/devices.ipynb #ab6a6c4c
@@ -56,10 +76,11 @@ def get_side_stream(device_index: int, purpose: str) -> torch.cuda.Stream:
 
 
 def upload_tensor(tensor: Any, device: torch.device) -> Any:
-    "A CPU tensor on `device`, without waiting for the device. Anything else is unchanged."
-    if device.type != "cuda" or not isinstance(tensor, Tensor) or tensor.is_cuda:
+    "A tensor on `device`, without waiting for a CUDA device. Anything else is unchanged."
+    if not isinstance(tensor, Tensor):
         return tensor
-    return tensor.pin_memory().to(device, non_blocking=True)
+    is_pinnable = device.type == "cuda" and tensor.device.type == "cpu"
+    return tensor.pin_memory().to(device, non_blocking=True) if is_pinnable else tensor.to(device)
 
 
 def upload_array(array: Array, device: torch.device) -> Tensor:

@@ -15,7 +15,8 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..base.files import check_replaceable, has_json_keys, read_json, write_json
+from ..base.files import has_json_keys, read_json, write_json
+from ..base.outputs import check_replaceable, compute_file_checksum, finish_replacement, replace_files
 from ..evaluation.metrics import Evaluation, get_tables
 from ..evaluation.row_tables import tabulate_label_issues, tabulate_predictions
 from ..inference.submission import write_frame
@@ -69,28 +70,34 @@ _SUFFIXES = (".pdf", ".png")
 _FILES = (_INDEX, *(f"{name}.csv" for name in _TABLES), *(name + suffix for name in _FIGURES for suffix in _SUFFIXES))
 
 
-def check_evaluation_replaceable(directory: Path) -> set[str]:
+def check_evaluation_replaceable(directory: Path, *, overwrite: bool = False) -> set[str]:
     "Return the files of an earlier evaluation in `directory`. Raise `InputError` if another file is in the way."
+    finish_replacement(directory)
     is_evaluation = has_json_keys(directory / _INDEX, "metric", "measured_on", "excluded_ids", "files")
-    earlier = {_INDEX, *read_json(directory / _INDEX)["files"]} & set(_FILES) if is_evaluation else set()
+    index = read_json(directory / _INDEX) if is_evaluation else {"files": []}
+    earlier = {*index["files"], *[_INDEX] * is_evaluation} & set(_FILES)
+
+    def is_recorded(path: Path) -> bool:
+        return path.name in earlier and index.get("checksums", {}).get(path.name) in (None, compute_file_checksum(path))
+
     for name in _FILES:
-        check_replaceable(directory / name, "evaluation result", lambda path: path.name in earlier)
+        check_replaceable(directory / name, "evaluation result", is_recorded, overwrite=overwrite)
     return earlier
 
 # %% ../../nbs/api/reports/evaluation_files.ipynb #dc5ed6ed
-def write_evaluation(evaluation: Evaluation, directory: Path) -> list[str]:
+def write_evaluation(evaluation: Evaluation, directory: Path, *, overwrite: bool = False) -> list[str]:
     "Write the tables and figures of `evaluation` into `directory`, and return the file names."
     tables: dict[str, pd.DataFrame] = {**get_tables(evaluation), "predictions.csv": tabulate_predictions(evaluation)}
     if evaluation.probabilities is not None:
         tables["label-issues.csv"] = tabulate_label_issues(evaluation)
     figures = {name + suffix: figure for name, figure in plot_evaluation(evaluation).items() for suffix in _SUFFIXES}
-    for name in check_evaluation_replaceable(directory) - {_INDEX}:
-        (directory / name).unlink(missing_ok=True)
-    write_json(directory / _INDEX, {**evaluation.to_dict(), "files": [*tables, *figures]})
-    for name, table in tables.items():
-        write_frame(directory / name, table)
-    with ignore_missing_glyphs():
+    earlier = check_evaluation_replaceable(directory, overwrite=overwrite)
+    with replace_files(directory, _INDEX, earlier) as staging, ignore_missing_glyphs():
+        for name, table in tables.items():
+            write_frame(staging / name, table)
         for name, figure in figures.items():
-            save_figure(figure, directory / name)
+            save_figure(figure, staging / name)
             plt.close(figure)
+        checksums = {name: compute_file_checksum(staging / name) for name in (*tables, *figures)}
+        write_json(staging / _INDEX, {**evaluation.to_dict(), "files": list(checksums), "checksums": checksums})
     return [_INDEX, *tables, *figures]

@@ -7,22 +7,25 @@ __all__ = ['plot_worst_errors', 'plot_label_issues', 'plot_activation']
 
 # %% ../../nbs/api/reports/pictures.ipynb #06777b5d
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from ..base.arrays import Array
+from ..base.files import PathLike
 from ..base.messages import InputError
 from ..decisions.label_issues import rank_label_issues
 from ..evaluation.out_of_fold import Validation
+from ..evaluation.run import Run
 from ..images.previews import create_figure, draw_grid, draw_image, get_channel_names, make_composite
 from ..inference.predictor import Predictor
 
 # %% ../../nbs/api/reports/pictures.ipynb #03cbf800
 def _get_validation(predictor: Predictor) -> Validation:
     if predictor.validation is None:
-        raise InputError("A loaded predictor has no validation rows. Its run's report.html shows these images.")
+        raise InputError("A loaded predictor has no validation rows. Pass its run instead.")
     return predictor.validation
 
 
@@ -40,13 +43,13 @@ def _draw_rows(predictor: Predictor, rows: Array, decisions: Array, decision_nam
     return draw_grid(create_figure(), images, titles, get_channel_names(predictor.channels, spec), photo=spec.photo)
 
 # %% ../../nbs/api/reports/pictures.ipynb #60da80c4
-def plot_worst_errors(predictor: Predictor, count: int = 8) -> Figure:
+def plot_worst_errors(predictor: Predictor | PathLike, count: int = 8) -> Figure:
     """Show the validation images with the largest squared error between scores and targets.
 
     Parameters
     ----------
-    predictor : Predictor
-        The result of `fit_predictor`.
+    predictor : Predictor, Run, str or Path
+        The result of `fit_predictor`, or a run whose images have not moved.
     count : int, default=8
         The number of images.
 
@@ -59,10 +62,13 @@ def plot_worst_errors(predictor: Predictor, count: int = 8) -> Figure:
     --------
     >>> plot_worst_errors(fit_predictor(learn), 4).savefig("errors.png")  # doctest: +SKIP
     """
+    if not isinstance(predictor, Predictor):
+        predictor = replace(Run(predictor).predictor, validation=Run(predictor).validation)
     validation = _get_validation(predictor)
+    decisions = validation.decisions if predictor.has_fitted_rule else predictor.rule.predict(validation.outputs)
     errors = (predictor.labels.compute_scores(validation.outputs) - validation.targets) ** 2
     rows = np.argsort(-errors.reshape(len(errors), -1).sum(1), kind="stable")[:count]
-    return _draw_rows(predictor, rows, validation.decisions[rows], "predicted")
+    return _draw_rows(predictor, rows, decisions[rows], "predicted")
 
 # %% ../../nbs/api/reports/pictures.ipynb #de9c81e9
 def plot_label_issues(predictor: Predictor, count: int = 8) -> Figure:

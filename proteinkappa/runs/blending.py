@@ -15,6 +15,7 @@ import numpy as np
 
 from ..base.files import PathLike
 from ..base.messages import InputError, check_choice
+from ..datasets.provenance import merge_provenance
 from proteinkappa.evaluation.out_of_fold import (
     OutOfFoldPredictions,
     Validation,
@@ -67,8 +68,9 @@ def _merge_predictors(predictors: Sequence[Predictor], weights: Sequence[float],
         for predictor, weight in zip(predictors, weights, strict=True)
         for member in predictor.members
     ]
-    digests = np.concatenate([predictor.validation_digests for predictor in predictors])
-    return create_predictor(members, validation, predictors[0].layout, predictors[0].header, digests)
+    known = [predictor.rule_provenance for predictor in predictors if predictor.rule_provenance]
+    provenance = merge_provenance(known) if known else None
+    return create_predictor(members, validation, predictors[0].layout, predictors[0].header, provenance)
 
 # %% ../../nbs/api/runs/blending.ipynb #4b71dc0c
 def _merge_code(runs: Sequence[Run]) -> Any:

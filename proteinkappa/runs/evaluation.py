@@ -14,11 +14,11 @@ from ..base.files import PathLike
 from ..base.messages import InputError
 from ..evaluation.metrics import Evaluation
 from ..evaluation.run import Run
-from ..evaluation.scoring import evaluate_samples
+from ..evaluation.scoring import UNKNOWN_RULE_NOTE, evaluate_samples
 from ..inference.predictor import Predictor
 from ..options.commands import EvaluateOptions, InferenceOptions
 from ..options.data import DataOptions
-from ..options.declarations import accepts_options, apply_defaults, select_options
+from ..options.declarations import accepts_options, select_options
 from ..options.training import CustomCodeOptions
 from .run_directory import check_outside_data
 from ..samples.loading import Samples, load_samples_like
@@ -31,7 +31,12 @@ def _get_validation(predictor: Predictor | PathLike) -> Evaluation:
         return Run(predictor).validation
     if predictor.validation is None:
         raise InputError("A loaded predictor has no validation rows. Pass labelled data, or pass its run.")
-    return predictor.validation
+    if predictor.has_fitted_rule:
+        return predictor.validation
+    rows, rule = predictor.validation, predictor.rule
+    measured_on = f"Measured on {len(rows.ids):,} validation rows, with a rule that replaced the fitted one."
+    notes = [*rows.notes, UNKNOWN_RULE_NOTE]
+    return replace(rows, rule=rule, decisions=rule.predict(rows.outputs), measured_on=measured_on, notes=notes)
 
 
 def _load_labelled(data: Any, predictor: Predictor, options: DataOptions) -> Samples:
@@ -71,11 +76,11 @@ def evaluate_predictor(
     >>> evaluation = evaluate_predictor("run", "other_hospital", out="paper")  # doctest: +SKIP
     >>> evaluation.boundaries[["grade", "auc", "sensitivity", "specificity"]]  # doctest: +SKIP
     """
-    out = apply_defaults(options, EvaluateOptions)["out"]
+    out, overwrite = options.get("out"), options.get("overwrite", False)
     if out is not None:
         from proteinkappa.reports.evaluation_files import check_evaluation_replaceable, write_evaluation  # matplotlib
 
-        check_evaluation_replaceable(Path(out))
+        check_evaluation_replaceable(Path(out), overwrite=overwrite)
     if data is None:
         given = select_options(options, DataOptions) | select_options(options, InferenceOptions)
         if names := [name for name, value in given.items() if value is not None]:
@@ -87,9 +92,9 @@ def evaluate_predictor(
         samples = _load_labelled(data, loaded, select_options(options, DataOptions))
         if out is not None:
             check_outside_data(Path(out), samples)
-        evaluation = evaluate_samples(loaded, samples, **select_options(options, InferenceOptions))
+        evaluation = evaluate_samples(loaded, samples, **options)
         if options.get("class_names"):
             evaluation = replace(evaluation, labels=samples.labels)
     if out is not None:
-        write_evaluation(evaluation, Path(out))
+        write_evaluation(evaluation, Path(out), overwrite=overwrite)
     return evaluation

@@ -7,25 +7,27 @@ __all__ = ['train_fold', 'FoldResult', 'create_custom_code', 'load_fold']
 
 # %% ../../nbs/api/runs/fold_training.ipynb #8857f7c9
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from fastai.callback.core import Callback, CancelValidException
 
-from ..base.arrays import Array
+from ..base.arrays import Array, decode_array, encode_array
 from ..base.files import read_json, write_json
 from ..base.messages import log
 from ..evaluation.out_of_fold import OutOfFoldPredictions, load_out_of_fold
-from ..inference.manifest import decode_array, encode_array
 from ..inference.torch_member import TorchMember, load_torch_member
 from ..models.tta import VIEWS
 from ..options.training import CustomCodeOptions
-from .fold_job import FoldJob, create_fold_learner, describe_learner, get_precision_name
+from .fold_job import FoldJob, create_fold_learner
+from .learner_settings import describe_learner
 from ..training.checkpoints import CheckpointCallback
 from ..training.deadline import DeadlineCallback
-from ..training.distributed import create_distributed_callbacks, run_on_rank_zero
+from ..training.distributed import create_distributed_callbacks, predict_across_ranks, run_on_rank_zero
 from ..training.history import HistoryCallback
+from ..training.overflow import get_precision_name
 from proteinkappa.training.predictor_fitting import (
     add_detector,
     collect_out_of_fold,
@@ -38,27 +40,32 @@ from ..training.recording import StepProgress
 from ..training.schedules import fit_stages
 
 # %% ../../nbs/api/runs/fold_training.ipynb #344208b8
-def _predict_and_fit_detector(job: FoldJob, learn: Any) -> tuple[TorchMember, Array]:
+def _predict_and_fit_detector(job: FoldJob, learn: Any) -> tuple[TorchMember, Array, OutOfFoldPredictions | None]:
     member, dl, samples = create_member(learn, job.recipe.tta), learn.dls.valid, job.splits.dataset.samples
-    rows = sample_rows(len(samples))
-    reference: Any = predict_sources(replace(member, tta="none"), dl, [samples.files[row] for row in rows])
+    rows, predict = sample_rows(len(samples)), partial(predict_sources, predict=predict_across_ranks)
+    reference: Any = predict(replace(member, tta="none"), dl, [samples.files[row] for row in rows])
     training = reference.embeddings[np.isin(rows, job.get_rows()[0])]
     if job.fold is None:
-        held_out, training = np.split(training, [len(training) // 4])
+        (held_out, training), out_of_fold = np.split(training, [len(training) // 4]), None
     else:
-        validated: Any = predict_sources(member, dl, dl.rows.sources)
-        collect_out_of_fold(dl, validated.outputs, job.fold).save(job.directory / "held-out.npz")
-        held_out = validated.embeddings
-    return add_detector(member, learn.dls.train, training, held_out), reference.outputs
+        validated: Any = predict(member, dl, dl.rows.sources)
+        held_out, out_of_fold = validated.embeddings, collect_out_of_fold(dl, validated.outputs, job.fold)
+    return add_detector(member, learn.dls.train, training, held_out), reference.outputs, out_of_fold
 
 
 def _save_fold(job: FoldJob, learn: Any, result: dict[str, Any]) -> None:
-    (job.directory / "result.json").unlink(missing_ok=True)
-    member, reference_outputs = _predict_and_fit_detector(job, learn)
-    saved = {"member": member.save(job.directory), "reference_outputs": encode_array(reference_outputs)}
-    write_json(job.directory / "result.json", result | saved)
-    if result["complete"]:
-        (job.directory / "checkpoint.pt").unlink(missing_ok=True)
+    member, reference_outputs, out_of_fold = _predict_and_fit_detector(job, learn)
+
+    def write_files() -> None:
+        (job.directory / "result.json").unlink(missing_ok=True)
+        if out_of_fold:
+            out_of_fold.save(job.directory / "held-out.npz")
+        saved = {"member": member.save(job.directory), "reference_outputs": encode_array(reference_outputs)}
+        write_json(job.directory / "result.json", result | saved)
+        if result["complete"]:
+            (job.directory / "checkpoint.pt").unlink(missing_ok=True)
+
+    run_on_rank_zero(write_files)
 
 # %% ../../nbs/api/runs/fold_training.ipynb #e870e662
 def _cancel_validation(_: Callback) -> None:
@@ -107,14 +114,15 @@ def _fit_and_save(job: FoldJob, learn: Any) -> None:
         "history": history.records,
         "settings": settings | {"precision": get_precision_name(learn)},
     }
-    run_on_rank_zero(lambda: _save_fold(job, learn, result))
+    _save_fold(job, learn, result)
 
 # %% ../../nbs/api/runs/fold_training.ipynb #08dbee88
 def train_fold(job: FoldJob, device: torch.device) -> None:
     "Train the model of `job`, from its checkpoint if it has one, until it is complete or the deadline is near."
     learn = create_fold_learner(job, device)
     model = learn.model
-    initial_weights = {name: tensor.cpu().clone() for name, tensor in model.state_dict().items()}
+    initial_weights = model.state_dict()  # Its metadata has the provenance
+    initial_weights.update({name: tensor.cpu().clone() for name, tensor in initial_weights.items()})
     is_trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     try:
         _fit_and_save(job, learn)
@@ -140,9 +148,9 @@ def create_custom_code(job: FoldJob) -> CustomCodeOptions:
     if not job.custom:
         return {}
     learn = create_fold_learner(job, torch.device("cpu"))
-    transforms = get_custom_transforms(learn.dls.valid)
+    model, transforms = learn.model, get_custom_transforms(learn.dls.valid)
     return {
-        "model_factory": lambda: learn.model,
+        "model_factory": lambda: model,
         "item_tfms": transforms["item_tfms"],
         "batch_tfms": transforms["batch_tfms"],
     }

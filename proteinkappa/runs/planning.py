@@ -17,7 +17,7 @@ from ..datasets.dataset import ImageDataset, load_dataset
 from ..datasets.image_specs import create_image_spec
 from ..datasets.splits import Splits, get_default_fold_count, make_splits
 from ..images.kinds import IMAGE_KINDS, log_image_kind
-from ..inference.manifest import find_predictor_directory, read_initial_member, read_training_digests
+from ..inference.manifest import find_predictor_directory
 from ..inference.submission import get_answer_columns
 from ..options.data import DataOptions, UnlabelledOptions
 from ..options.datasets import DatasetOptions, SplitOptions
@@ -78,10 +78,13 @@ def check_training_options(recipe: Recipe, labels: Labels, options: TrainOptions
 
 # %% ../../nbs/api/runs/planning.ipynb #41c48f8f
 def _get_weights_constraints(samples: Samples, weights: PathLike | None, split: SplitOptions) -> dict[str, Any]:
+    from proteinkappa.training.initial_weights import read_trained_weights
+
+    trained = read_trained_weights(weights) if weights else None
+    if trained and trained.provenance:
+        return {"provenance": trained.provenance}
     if not weights or not (directory := find_predictor_directory(weights)):
         return {}
-    if (digests := read_training_digests(read_initial_member(directory)[0])) is not None:
-        return {"trained_digests": digests}
     if not (path := directory.parent / "oof.csv").is_file():
         log.warning(
             "%s has format 1, which does not list its training images. Scores on those would be too high.", weights

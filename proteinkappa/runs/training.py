@@ -54,9 +54,10 @@ def _execute_run(
     directory: RunDirectory, recipe: Recipe, splits: Splits, options: TrainOptions, deadline: float | None
 ) -> Run:
     from proteinkappa.models.devices import select_device
-    from proteinkappa.runs.aggregation import finish_run
-    from proteinkappa.runs.fold_job import FoldJob, create_fold_learner, describe_learner
+    from proteinkappa.runs.aggregation import finish_run, update_submission
+    from proteinkappa.runs.fold_job import FoldJob, create_fold_learner
     from proteinkappa.runs.fold_training import create_custom_code
+    from proteinkappa.runs.learner_settings import describe_factory_learner
     from proteinkappa.runs.workers import select_devices
     from proteinkappa.training.distributed import run_on_rank_zero
 
@@ -64,8 +65,8 @@ def _execute_run(
         lock.enter_context(directory.locked())
         return directory.begin(settings, resume=options["resume"], overwrite=options["overwrite"])
 
-    def finish(trained: list[FoldJob]) -> None:
-        if finish_run(directory.path, trained, settings, devices[0]).summary["complete"]:
+    def end() -> None:
+        if Run(directory.path).summary["complete"]:
             directory.end()
 
     settings, devices = describe_settings(recipe, splits, options), select_devices(options["devices"])
@@ -77,11 +78,14 @@ def _execute_run(
         for fold in range(len(splits))
     ]
     if options["learner_factory"]:  # Its choices are settings too, which must not change on resuming
-        settings["learner"] = describe_learner(create_fold_learner(jobs[0], select_device("cpu")))
+        settings["learner"] = describe_factory_learner(create_fold_learner(jobs[0], select_device("cpu")))
     with ExitStack() as lock:
         if run_on_rank_zero(begin):
             trained = _train_models(jobs, devices, refit=bool(options["refit"]))
-            run_on_rank_zero(lambda: finish(trained))
+            finish_run(directory.path, trained, settings, devices[0])
+            run_on_rank_zero(end)
+        else:
+            update_submission(Run(directory.path, **create_custom_code(jobs[0])), splits, recipe, devices[0])
     return Run(directory.path, **create_custom_code(jobs[0]))
 
 # %% ../../nbs/api/runs/training.ipynb #ea3b86fd

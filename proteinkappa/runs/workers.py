@@ -6,6 +6,7 @@
 __all__ = ['select_devices', 'train_folds_sequentially', 'run_worker', 'train_folds']
 
 # %% ../../nbs/api/runs/workers.ipynb #93725efe
+import gc
 import logging
 import os
 import pickle
@@ -51,6 +52,8 @@ def train_folds_sequentially(jobs: Sequence[FoldJob], device: torch.device) -> N
         if job.fold != 0 and all_reduce_any(job.deadline is not None and time.time() > job.deadline):
             return
         train_fold(job, device)
+        if len(job.splits) > 1 or device.type != "cpu":
+            gc.collect()  # A learner is a reference cycle, which holds its model and its pixels on the device
         if not is_complete():
             return
 

@@ -25,7 +25,7 @@ from ..images.reading import Files, ImageSpec, probe_image
 from ..options.data import DataOptions, SampleOptions
 from ..options.declarations import accepts_options, apply_defaults, get_declared_options, select_options
 from .file_index import get_paths
-from .groups import Grouping, find_groups, group_by_column
+from .groups import Grouping, find_groups, find_individual_names, group_by_column
 from .hpa import HPA_CLASSES, is_hpa_2018
 from .inventory import describe_unused_files, find_unlabelled_directory, take_inventory
 from .label_parsing import create_multilabels, parse_grades, parse_indicators, parse_label_sets
@@ -86,6 +86,7 @@ class Samples:
     channels: tuple[str, ...]
     header: tuple[str, ...]  # The id column, then the label columns
     root: Path
+    individual_names: list[str]  # Also where each individual has one row; empty where it is unknown
     groups: Array | None = None
     folds: Array | None = None
     group_column: str | None = None
@@ -124,7 +125,8 @@ class Samples:
         "Return the samples at the indices `rows`."
         groups, folds = (None if column is None else column[rows] for column in (self.groups, self.folds))
         ids, files = [self.ids[row] for row in rows], [self.files[row] for row in rows]
-        return replace(self, ids=ids, files=files, targets=self.targets[rows], groups=groups, folds=folds)
+        taken = replace(self, ids=ids, files=files, targets=self.targets[rows], groups=groups, folds=folds)
+        return replace(taken, individual_names=[self.individual_names[row] for row in rows])
 
     def spec(self, size: int, *, enlarge: float | None = None, crop: bool = True) -> ImageSpec:
         "Return how to read the images at `size`, or at `enlarge` times their own size if that is smaller."
@@ -247,6 +249,9 @@ def _load_samples(data: PathLike | pd.DataFrame, options: SampleOptions, layout:
         channels=joined.layout.channels,
         header=(joined.columns[0], *columns),
         root=inventory.root,
+        individual_names=[""] * len(sources)
+        if options["group"] is False
+        else find_individual_names(joined.ids, rows.table.frame[_get_unused_columns(rows)], grouping),
         groups=grouping.values if grouping else None,
         folds=rows.marks.to_numpy(str) if rows.marks.nunique() > 1 else None,
         group_column=grouping.column if grouping else None,

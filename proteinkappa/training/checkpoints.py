@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from fastai.callback.core import Callback
-from fastai.torch_core import get_model, rank_distrib
+from fastai.torch_core import get_model
 
 from ..base.files import write_atomically
 from ..base.messages import InputError
+from .distributed import run_on_rank_zero
 from .initial_weights import load_torch_file
 
 # %% ../../nbs/api/training/checkpoints.ipynb #3c6a221c
@@ -39,15 +40,17 @@ class CheckpointCallback(Callback):
         self.checkpoint_file, self.learner_settings = file, dict(settings or {})
 
     def after_epoch(self) -> None:
-        if not rank_distrib():
-            parts = {name: part.state_dict() for name, part in get_stateful_parts(self.learn).items()}
-            optimiser = {
-                key: value for key, value in self.opt.state_dict().items() if key not in ("hypers", "param_groups")
-            }
-            buffer = io.BytesIO()  # torch would report a full disk as a RuntimeError
-            torch.save({"parts": parts, "optimiser": optimiser, "settings": self.learner_settings}, buffer)
-            with write_atomically(self.checkpoint_file) as temporary:
-                temporary.write_bytes(buffer.getbuffer())
+        run_on_rank_zero(self._write_checkpoint)
+
+    def _write_checkpoint(self) -> None:
+        parts = {name: part.state_dict() for name, part in get_stateful_parts(self.learn).items()}
+        optimiser = {
+            key: value for key, value in self.opt.state_dict().items() if key not in ("hypers", "param_groups")
+        }
+        buffer = io.BytesIO()  # torch would report a full disk as a RuntimeError
+        torch.save({"parts": parts, "optimiser": optimiser, "settings": self.learner_settings}, buffer)
+        with write_atomically(self.checkpoint_file) as temporary:
+            temporary.write_bytes(buffer.getbuffer())
 
     def restore(self, learn: Any, data: bytes) -> None:
         "Restore `learn`, with the callbacks that it now has, from the contents of a checkpoint."

@@ -16,11 +16,12 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..base.arrays import Array
 from ..base.files import PathLike
 from ..base.messages import InputError, log
-from ..inference.manifest import find_predictor_directory, read_initial_member, read_training_digests
+from ..datasets.provenance import Provenance, read_provenance
+from ..inference.manifest import find_predictor_directory, read_initial_member
 from ..models.serialisation import read_weights
+from .model_provenance import add_provenance, get_image_records, get_provenance
 
 # %% ../../nbs/api/training/initial_weights.ipynb #4ccdb5af
 _OPTIMISER_STATE_TYPES: list[Any] = [L, np.float64().__reduce__()[0], np.dtype, np.dtypes.Float64DType]
@@ -38,21 +39,24 @@ class TrainedWeights:
 
     tensors: dict[str, Tensor]
     class_names: Sequence[str] | None = None
-    training_digests: Array | None = None
+    provenance: Provenance | None = None
 
 
 def read_trained_weights(path: PathLike) -> TrainedWeights | None:
     "The weights in a predictor, a run or a `.pth` file; None for any other path."
     if directory := find_predictor_directory(path):
         member, class_names = read_initial_member(directory)
-        return TrainedWeights(read_weights(directory, member["weights"]), class_names, read_training_digests(member))
+        return TrainedWeights(
+            read_weights(directory, member["weights"]), class_names, read_provenance(member["provenance"])
+        )
     if Path(path).suffix != ".pth" or not Path(path).is_file():
         return None
     try:
         state = load_torch_file(path)
     except Exception as error:  # A corrupt pickle raises many types
         raise InputError(f"{path} is damaged, or holds more than weights ({type(error).__name__}).") from error
-    return TrainedWeights(state.get("model", state))
+    tensors = state.get("model", state)
+    return TrainedWeights(tensors, provenance=get_provenance(tensors))
 
 # %% ../../nbs/api/training/initial_weights.ipynb #1774320d
 def load_trained_weights(model: nn.Module, trained: TrainedWeights, class_names: Sequence[str]) -> None:
@@ -69,15 +73,14 @@ def load_trained_weights(model: nn.Module, trained: TrainedWeights, class_names:
         log.warning("`weights` has other classes or another head, so only its backbone is loaded.")
         matching = {name: tensor for name, tensor in matching.items() if name.startswith(prefix)}
     model.load_state_dict(matching, strict=False)
+    add_provenance(model, trained.provenance)
 
 # %% ../../nbs/api/training/initial_weights.ipynb #a858660b
-def check_validation_is_unseen(dls: Any, trained: TrainedWeights) -> None:
-    "Raise if `trained` was trained on any validation image of `dls`."
-    records = getattr(getattr(dls.valid, "rows", None), "records", None)
-    if records is None or trained.training_digests is None:
-        return
-    if count := np.isin(records["digest"], trained.training_digests).sum():
+def check_validation_is_unseen(dls: Any, provenance: Provenance | None, subject: str = "`weights`") -> None:
+    "Raise if any validation image of `dls` is in the `provenance` of `subject`."
+    records = get_image_records(dls.valid)
+    if records is not None and provenance and (count := provenance.match_images(records).sum()):
         raise InputError(
-            f"`weights` was trained on {count} of these loaders' {len(records)} validation images, "
-            'so their score would be too high. Keep its split: make the loaders with valid_ids="RUN/oof.csv".'
+            f"{subject} was trained on {count} of these loaders' {len(records)} validation images, "
+            'so their score would be too high. Keep its split, with valid_ids="RUN/oof.csv".'
         )

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from ..base.messages import InputError
 from ..images.kinds import IMAGE_KINDS
 from ..models.backbones import find_weights, initialise_fourth_filter
-from ..models.network import ModelSpec, Network, split_network_parameters
+from ..models.network import ModelSpec, Network, create_working_network, split_network_parameters
 from ..options.declarations import accepts_options, apply_defaults, get_declared_options
 from ..options.training import LearnerOptions, ModelOptions
 from .averaging import WeightAveraging
@@ -33,9 +33,12 @@ from proteinkappa.training.initial_weights import (
     load_trained_weights,
     read_trained_weights,
 )
+from .interpretation import install_multilabel_interpretation
 from .learning_rates import get_default_learning_rate, spread_learning_rate
 from .mixup import DeviceMixUp
+from .model_provenance import ProvenanceTracking, add_provenance
 from .optimiser import FusedAdamW
+from .overflow import OverflowGuard
 from .recording import DeviceLosses
 from .step import TrainingStep
 from .tasks import Task, get_targets, get_task
@@ -50,7 +53,8 @@ def create_network(
     spec = ModelSpec(
         arch, channel_count, max(sides), task.class_count, head, options["pool"], options["hidden"], options["dropout"]
     )
-    model = Network(spec, find_weights(arch, options["weights"]) if load_timm else None, drop_path=options["drop_path"])
+    weights = find_weights(arch, options["weights"]) if load_timm else None
+    model = create_working_network(spec, weights, drop_path=options["drop_path"])
     if load_timm and options["fourth_filter"] == "red_blue" and channel_count == 4:
         initialise_fourth_filter(model.body)
     with torch.no_grad():
@@ -147,7 +151,13 @@ def _check_metrics(learn: Any, task: Task) -> None:
 def _create_callbacks(options: LearnerOptions) -> list[Any]:
     optional = [(DeviceMixUp, options["mixup"]), (WeightAveraging, options["average"])]
     step = TrainingStep(options["precision"], options["clip"], cuda_graphs=options["cuda_graphs"])
-    return [step, DeviceLosses(), *(callback(float(value)) for callback, value in optional if value)]
+    return [
+        step,
+        OverflowGuard(),
+        DeviceLosses(),
+        ProvenanceTracking(),
+        *(callback(float(value)) for callback, value in optional if value),
+    ]
 
 
 def _read_initial_weights(dls: Any, arch: Any, weights: Any) -> TrainedWeights | None:
@@ -155,7 +165,7 @@ def _read_initial_weights(dls: Any, arch: Any, weights: Any) -> TrainedWeights |
     if trained and not isinstance(arch, nn.Module) and not any(name.startswith("body.") for name in trained.tensors):
         return None  # A timm checkpoint
     if trained:
-        check_validation_is_unseen(dls, trained)
+        check_validation_is_unseen(dls, trained.provenance)
     return trained
 
 # %% ../../nbs/api/training/learners.ipynb #42d2185a
@@ -188,7 +198,8 @@ def create_learner(
         **_create_groups(model, options),
         **{name: options.get(name) for name in ("wd", "moms", "wd_bn_bias", "train_bn", "path", "model_dir")},
     )
-    learn.initial_digests = trained.training_digests if trained else None
+    add_provenance(model)
+    install_multilabel_interpretation()
     _check_metrics(learn, task)
     return learn.add_cbs(options["cbs"])
 

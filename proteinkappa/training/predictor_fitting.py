@@ -8,7 +8,7 @@ __all__ = ['get_custom_transforms', 'find_validation_transforms', 'create_member
 
 # %% ../../nbs/api/training/predictor_fitting.ipynb #aacf2080
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from inspect import signature
@@ -21,6 +21,12 @@ from fastcore.basics import noop
 
 from ..base.arrays import Array
 from ..base.messages import InputError, check_choice, log, suggest_spelling
+from proteinkappa.datasets.provenance import (
+    Provenance,
+    create_provenance,
+    describe_shared_individuals,
+    merge_provenance,
+)
 from ..decisions.cutpoints import fit_cutpoints
 from ..decisions.outliers import fit_outlier_detector
 from ..decisions.thresholds import fit_thresholds
@@ -43,6 +49,7 @@ from ..models.tta import VIEWS
 from ..options.declarations import UnknownOptionError
 from ..options.training import TTAName
 from ..samples.unlabelled import Unlabelled
+from .model_provenance import create_loader_provenance, get_individual_names, get_provenance
 from .tasks import get_targets, get_task
 from .tuned_learner import is_epoch_selected
 
@@ -100,6 +107,12 @@ def _get_default_views(dl: Any) -> str:
     return next((limit_views(tta, each.settings) for each in dl.after_batch.fs if isinstance(each, Augment)), tta)
 
 
+def _get_learner_provenance(learn: Any) -> Provenance:
+    recorded = get_provenance(learn.model)
+    is_tracked = hasattr(learn, "provenance_tracking") and len(recorded.digests)
+    return recorded if is_tracked else merge_provenance([recorded, create_loader_provenance(learn.dls.train)])
+
+
 def create_member(learn: Any, tta: str | None = None) -> TorchMember:
     "A copy of `learn`'s model as it is now, with its preprocessing."
     dl = learn.dls.valid
@@ -111,10 +124,6 @@ def create_member(learn: Any, tta: str | None = None) -> TorchMember:
         )
     if not dl.n:
         raise InputError("A predictor's rule is fitted on validation rows, and these loaders have none.")
-    digests = (
-        learn.dls.train.rows.records["digest"] if learn.dls.train.rows.records is not None else np.zeros(0, np.uint64)
-    )
-    initial = getattr(learn, "initial_digests", None)
     member = TorchMember(
         model=deepcopy(get_model(learn.model)).eval(),
         task=get_task(learn.dls).labels.task,
@@ -122,17 +131,19 @@ def create_member(learn: Any, tta: str | None = None) -> TorchMember:
         normalisation=standardise.normalisation,
         transforms=find_validation_transforms(dl),
         tta=tta or _get_default_views(learn.dls.train),
-        training_digests=np.unique(digests if initial is None else np.concatenate([digests, initial])),
+        provenance=_get_learner_provenance(learn),
     )
     check_choice("tta", member.tta, VIEWS)
     _check_same_outputs(learn, member)
     return member
 
 # %% ../../nbs/api/training/predictor_fitting.ipynb #3666c29e
-def predict_sources(member: TorchMember, dl: Any, sources: Sequence[Any]) -> ModelOutputs:
+def predict_sources(
+    member: TorchMember, dl: Any, sources: Sequence[Any], predict: Callable[..., ModelOutputs] = predict_outputs
+) -> ModelOutputs:
     "`member`'s outputs and embeddings for files that are in the cache of `dl`."
     images = Unlabelled([str(source) for source in sources], sources)
-    return predict_outputs([member], images, dl.device, store=dl.reader.store, embeddings=True)
+    return predict([member], images, dl.device, store=dl.reader.store, embeddings=True, check_scale=False)
 
 
 def add_detector(member: TorchMember, dl: Any, train_embeddings: Array, valid_embeddings: Array) -> TorchMember:
@@ -159,6 +170,19 @@ def collect_out_of_fold(dl: Any, outputs: Array, fold: int = 0) -> OutOfFoldPred
     )
 
 # %% ../../nbs/api/training/predictor_fitting.ipynb #2dd5d1f8
+def _select_unseen_rows(dl: Any, provenance: Provenance) -> tuple[Array, list[str]]:
+    "The validation rows whose images are not in `provenance`, and notes on any overlap."
+    is_trained = provenance.match_images(dl.rows.records)
+    if is_trained.all():
+        raise InputError(
+            f"The model has trained on all {dl.n:,} validation images, so none is left to fit and score a rule. "
+            "Give the learner loaders that validate on other images."
+        )
+    note = f"The model has trained on {is_trained.sum():,} of the {dl.n:,} validation images, which are left out."
+    is_shared = provenance.match_individuals(get_individual_names(dl))[~is_trained]
+    return np.flatnonzero(~is_trained), [note] * bool(is_trained.any()) + describe_shared_individuals(is_shared)
+
+
 def fit_predictor(learn: Any, *, tta: TTAName | None = None, rule: str | None = None, **rule_options: Any) -> Predictor:
     """Make a predictor from a trained learner, with its rule fitted on the validation rows.
 
@@ -177,6 +201,7 @@ def fit_predictor(learn: Any, *, tta: TTAName | None = None, rule: str | None = 
     -------
     Predictor
         Its `score` is cross-fitted: each row is decided by a rule that was fitted without it.
+        Validation images that the model has trained on, as after replacing `learn.dls`, are left out.
 
     Examples
     --------
@@ -188,16 +213,17 @@ def fit_predictor(learn: Any, *, tta: TTAName | None = None, rule: str | None = 
         raise UnknownOptionError(f"Unknown option {unknown[0]!r}.{suggest_spelling(unknown[0], known)}")
     member, labels, dl = create_member(learn, tta), get_task(learn.dls).labels, learn.dls.valid
     check_choice("rule", rule or labels.methods[0], labels.methods)
-    sources = learn.dls.train.rows.sources
+    sources, (rows, notes) = learn.dls.train.rows.sources, _select_unseen_rows(dl, member.provenance or Provenance())
     training: Any = predict_sources(
         replace(member, tta="none"), dl, [sources[row] for row in sample_rows(len(sources))]
     )
     validated: Any = predict_sources(member, dl, dl.rows.sources)
-    member = add_detector(member, learn.dls.train, training.embeddings, validated.embeddings)
-    validation = fit_and_score_rule(collect_out_of_fold(dl, validated.outputs), labels, rule, **rule_options)
-    if is_epoch_selected(learn):
-        log.warning(EPOCH_SELECTION_NOTE)
-        validation = replace(validation, notes=[EPOCH_SELECTION_NOTE])
+    member = add_detector(member, learn.dls.train, training.embeddings, validated.embeddings[rows])
+    held_out = collect_out_of_fold(dl, validated.outputs).take(rows)
+    notes += [EPOCH_SELECTION_NOTE] * is_epoch_selected(learn)
+    validation = replace(fit_and_score_rule(held_out, labels, rule, **rule_options), notes=notes)
+    for note in notes:
+        log.warning(note)
     first = dl.items[0] if isinstance(dl.items, list) else None
     header = first.samples.submission_header if isinstance(first, Row) else ("Id", "Predicted")
-    return create_predictor([member], validation, dl.reader.layout, header, dl.rows.records["digest"])
+    return create_predictor([member], validation, dl.reader.layout, header, create_provenance(dl.rows.records[rows]))

@@ -15,13 +15,12 @@ import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.schedule import SchedLin, SchedNo, combine_scheds, combined_cos
-from fastai.torch_core import rank_distrib
+from fastai.torch_core import get_model, rank_distrib
 from matplotlib.figure import Figure
 
 from ..images.previews import create_figure
 from ..loaders.transforms import ToFloat
-from ..models.backbones import accepts_any_size
-from ..models.network import Network
+from ..models.network import Network, accepts_size
 from ..options.stages import Stage
 from .compatibility import freeze_parameter_groups, set_hyperparameters
 from .tasks import get_task
@@ -77,7 +76,7 @@ class StageScheduler(Callback):
     def __init__(self, learn: Any, stages: Sequence[Stage], *, start: int = 0, seed: int | None = None) -> None:
         self.stage_epochs = [(stage, epoch) for stage in stages for epoch in range(stage.epochs)]
         self.first_epoch, self.base_seed, self.original_loss = start, seed, learn.loss_func
-        is_resizable = isinstance(learn.model, Network) and accepts_any_size(learn.model.body)
+        is_resizable = isinstance(learn.model, Network)
         self.resizers = [each for each in learn.dls.train.after_batch.fs if isinstance(each, ToFloat) and is_resizable]
 
     def before_fit(self) -> None:
@@ -89,7 +88,9 @@ class StageScheduler(Callback):
         freeze_parameter_groups(learn, -1 if stage.frozen else 0)
         learn.loss_func = get_task(learn.dls).resolve_loss(stage.loss)[0] if stage.loss else self.original_loss
         for resizer in self.resizers:
-            resizer.size = stage.get_size(self.stage_epoch, learn.dls.train.reader.store.spec.size)
+            full_size = learn.dls.train.reader.store.spec.size
+            size = stage.get_size(self.stage_epoch, full_size)
+            resizer.size = size if size < full_size and accepts_size(get_model(learn.model), size) else None
         if self.base_seed is not None:
             seed_epoch(learn.dls.train, self.base_seed, epoch)
 

@@ -22,6 +22,7 @@ from ..base.messages import log
 from ..models.devices import get_autocast_dtype
 from .cuda_graphs import GraphCache
 from .optimiser import FusedAdamW
+from .overflow import detect_forward_overflow
 
 # %% ../../nbs/api/training/step.ipynb #99986ce7
 def unscale_and_clip(parameters: list[Tensor], loss_scale: Tensor | float, max_norm: float) -> Tensor:
@@ -103,7 +104,8 @@ class TrainingStep(Callback):
             unscale_and_clip(parameters, 1, self.max_norm)
 
     def _skip_on_overflow(self, overflow: Tensor) -> None:
-        self.loss_scale = torch.where(overflow, self.loss_scale / 2, self.loss_scale * 2 ** (1 / 2000)).clamp_min(1)
+        is_too_high = overflow & ~detect_forward_overflow(self.learn)
+        self.loss_scale = torch.where(is_too_high, self.loss_scale / 2, self.loss_scale * 2 ** (1 / 2000)).clamp_min(1)
         if isinstance(self.opt, FusedAdamW):
             self.opt.skip_next_step = overflow.float()
         elif overflow:

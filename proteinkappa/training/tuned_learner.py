@@ -17,7 +17,6 @@ from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.learner import Learner
 from torch import nn
 
-from ..base.arrays import Array
 from ..base.memory import retain_freed_memory
 from ..base.messages import InputError
 from .optimiser import FusedAdamW
@@ -30,7 +29,6 @@ _EPOCH_SELECTORS = (SaveModelCallback, EarlyStoppingCallback)
 class TunedLearner(Learner):
     "A `Learner` with a `TrainingStep`."
 
-    initial_digests: Array | None = None  # Of the images that the initial weights were trained on
     has_selected_epoch = False  # It stays set after `fit` removes the callback
 
     def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
