@@ -154,7 +154,7 @@ def test_split_directories_mark_their_rows(tmp_path, template, parts, expected):
         for part, mark in zip(parts, expected, strict=True)
         for grade in range(3)
     }
-    samples = pk.load_samples(write_images(tmp_path, names))
+    samples = pk.load_samples(write_images(tmp_path, names), task="ordinal")
     rows = zip(samples.files, samples.folds, samples.targets, strict=True)
     assert {get_relative_names(file, tmp_path)[0]: (mark, grade) for file, mark, grade in rows} == names
     assert len(set(samples.ids)) == len(names)
@@ -171,7 +171,7 @@ def test_table_per_part_with_repeated_names(tmp_path):
     for part, grades in {"train": [0, 1], "valid": [1, 2], "test": [2, 0]}.items():
         write_images(tmp_path / part, ["1.jpg", "2.jpg"])
         (tmp_path / f"{part}.txt").write_text(f"1.jpg {grades[0]}\n2.jpg {grades[1]}\n")
-    samples = pk.load_samples(tmp_path)
+    samples = pk.load_samples(tmp_path, task="ordinal")
     assert [get_relative_names(file, tmp_path)[0] for file in samples.files] == samples.ids
     assert (samples.folds[::2].tolist(), samples.targets.tolist()) == (["train", "valid", "test"], [0, 1, 1, 2, 2, 0])
 

@@ -95,16 +95,190 @@ def test_one_file_assigns_all_parts(tmp_path, name, text):
     assert f"by {name!r}" in samples.describe()[-1]
 
 
-@pytest.mark.parametrize("name", ["val_predictions.csv", "eval_log.txt", "smoke_test.txt", "train_blurry.txt"])
+@pytest.mark.parametrize("name", ["val_predictions.csv", "eval_log.txt", "train_blurry.txt"])
 def test_other_files_with_ids_do_not_mark_the_split(tmp_path, name):
     (write_unsplit_dataset(tmp_path) / name).write_text("\n".join(IDS[:3]))
-    (tmp_path / "held_out.txt").write_text("\n".join([*IDS[9:], "s99"]))
+    (tmp_path / "held_out.txt").write_text("\n".join(IDS[9:]))
     samples = pk.load_samples(tmp_path)
     assert samples.folds.tolist() == ["train"] * 9 + ["test"] * 3
-    assert samples.left_out == ("1 entries of 'held_out.txt' that match no row ('s99')", repr(name))
+    assert samples.left_out == (repr(name),)
 
 
 @pytest.mark.parametrize(("name", "flags"), [("holdout", "01"), ("in_test_set", "01"), ("is_training_image", "10")])
 def test_boolean_column_named_for_a_part_is_followed(tmp_path, name, flags):
     samples = pk.load_samples(write_unsplit_dataset(tmp_path, **{name: [flags[0]] * 9 + [flags[1]] * 3}))
     assert (samples.folds == "train").tolist() == [True] * 9 + [False] * 3
+
+
+def write_lists(root, **lists):
+    for name, entries in lists.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("\n".join(map(str, entries)))
+    return root
+
+
+def get_test_ids(root, **options):
+    samples = pk.load_samples(root, **options)
+    return (
+        []
+        if samples.folds is None
+        else [id for id, mark in zip(samples.ids, samples.folds, strict=True) if mark == "test"]
+    )
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train_fold1.txt", "test_fold1.txt"),
+        ("trainlist01.txt", "testlist01.txt"),
+        ("annotations/trainval.txt", "annotations/test.txt"),
+        ("meta/official/v2/Training.lst", "meta/official/v2/Hold-out.lst"),
+        ("images/train.txt", "images/test.txt"),
+        ("splits/train/ids.txt", "splits/test/ids.txt"),
+        ("ddr_train.txt", "ddr_test.txt"),
+        ("tr.txt", "te.txt"),
+    ],
+)
+def test_lists_are_followed_under_any_name_and_in_any_directory(tmp_path, names):
+    write_lists(write_unsplit_dataset(tmp_path), **dict(zip(names, [IDS[:9], IDS[9:]], strict=True)))
+    assert get_test_ids(tmp_path) == IDS[9:]
+
+
+@pytest.mark.parametrize("entries", [["s9", "s010", "s011"], ["s09", "s10", "s1l"], ["s9"], ["alice", "bob"]])
+@pytest.mark.parametrize("name", ["test.txt", "val_ids.csv"])
+def test_entry_that_matches_no_sample_is_refused(tmp_path, entries, name):
+    write_lists(write_unsplit_dataset(tmp_path), **{name: entries})
+    with pytest.raises(pk.InputError, match=rf"(?s){name}.*match no sample.*`ignore`.*{entries[-1]}"):
+        pk.load_samples(tmp_path)
+    assert pk.load_samples(tmp_path, ignore=[name]).folds is None
+
+
+def test_entries_of_unlabelled_images_are_harmless(tmp_path):
+    write_images(write_lists(write_unsplit_dataset(tmp_path), **{"test.txt": ["s11", "s12"]}), ["images/s12.png"])
+    assert get_test_ids(tmp_path) == ["s11"]
+
+
+def test_lists_of_several_folds_need_an_option(tmp_path):
+    lists = {f"{part}_fold{fold}.txt": PARTS[fold] for part in ["test"] for fold in (1, 2)}
+    lists |= {f"train_fold{fold}.txt": sorted({*IDS} - {*PARTS[fold]}) for fold in (1, 2)}
+    with pytest.raises(pk.InputError, match=r"several splits.*`ignore`"):
+        pk.load_samples(write_lists(write_unsplit_dataset(tmp_path), **lists))
+    assert get_test_ids(tmp_path, ignore=["*fold1*"]) == IDS[9:]
+
+
+def test_list_that_only_mentions_a_part_needs_an_option(tmp_path):
+    write_lists(write_unsplit_dataset(tmp_path), **{"smoke_test.txt": IDS[:3], "test_notes.txt": ["Redo row 3"]})
+    with pytest.raises(pk.InputError, match=r"smoke_test.txt.*`ignore`"):
+        pk.load_samples(tmp_path)
+    assert pk.load_samples(tmp_path, ignore=["smoke_test.txt"]).folds is None
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "cell"),
+    [
+        ("test_set", "N", "Y"),
+        ("Testing", "", "x"),
+        ("is_holdout", "FALSE", "TRUE"),
+        ("dataset", "", "test"),
+        ("cohort", "training (Leeds)", "test (Leeds)"),
+        ("origin", "train", "Test site B"),
+    ],
+)
+def test_column_with_one_reading_is_followed(tmp_path, name, other, cell):
+    assert get_test_ids(write_unsplit_dataset(tmp_path, **{name: [other] * 9 + [cell] * 3})) == IDS[9:]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("set", "012"),
+        ("Subset", "ABC"),
+        ("ml_split", "123"),
+        ("train_val_test", "012"),
+        ("holdout", "012"),
+        ("reserved_for_testing", "NNY"),
+        ("cohort", ["discovery", "discovery", "test"]),
+        ("arm", ["main", "main", "Leeds test"]),
+    ],
+)
+def test_column_without_one_reading_needs_an_option(tmp_path, name, values):
+    write_unsplit_dataset(tmp_path, **{name: [values[0]] * 6 + [values[1]] * 3 + [values[2]] * 3})
+    with pytest.raises(pk.InputError, match=rf"{name}.*`split_values`.*`ignore`"):
+        pk.load_samples(tmp_path)
+    assert get_test_ids(tmp_path, split_values={values[0]: "train", values[1]: "train", values[2]: "test"}) == IDS[9:]
+    assert pk.load_samples(tmp_path, ignore=[name]).folds is None
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("notes", ["", "repeat eye test", "needs validation by a senior"]),
+        ("test_date", ["2024-01-05", "2024-02-01", "2024-03-09"]),
+        ("test_result", [0, 0, 1]),
+        ("test_name", ["OCT", "fundus", "OCT"]),
+        ("status", ["valid", "invalid", "invalid"]),
+        ("valid", [1, 1, 0]),
+        ("phase", [1, 2, 3]),
+        ("dataset", ["APTOS", "IDRiD", "APTOS"]),
+        ("vehicle", ["train", "bus", "car"]),
+        ("timepoint", ["pretest", "latest", "interval"]),
+    ],
+)
+def test_metadata_that_resembles_a_split_needs_no_option(tmp_path, name, values):
+    samples = pk.load_samples(write_unsplit_dataset(tmp_path, **{name: values * 4}))
+    assert (samples.folds, samples.left_out) == (None, (f"the columns {name!r}",))
+
+
+def test_columns_that_disagree_need_an_option(tmp_path):
+    write_unsplit_dataset(tmp_path, split1=MARKS, split2=MARKS[::-1])
+    with pytest.raises(pk.InputError, match="another column"):
+        pk.load_samples(tmp_path)
+    assert pk.load_samples(tmp_path, fold_column="split1").folds.tolist() == MARKS
+
+
+@pytest.mark.parametrize(
+    ("template", "train", "test"),
+    [
+        ("{site}/{part}/{id}.png", "train", "test"),
+        ("data/{site}/2024/{part}/x/{id}.png", "Training", "Hold-out"),
+        ("images/{part}/{id}.png", "train", "test_{site}"),
+        ("images/{site}/{part}{id}.png", "", "test/"),
+        ("{part}/{id}.png", "{site}_train", "{site}_test"),
+        ("images/{part}_{id}.png", "train", "test"),
+        ("images/{id}{part}.png", "", "_test"),
+    ],
+)
+@pytest.mark.parametrize("has_directories", [False, True])
+def test_directory_levels_and_file_names_are_followed(tmp_path, template, train, test, has_directories):
+    sites = ["internal", "external"] * 6 if "_{site}" in test else ["north", "south"] * 6
+    names = [
+        template.format(site=site, id=id, part=(train if row < 9 else test).format(site=site))
+        for row, (id, site) in enumerate(zip(IDS, sites, strict=True))
+    ]
+    ids = names if has_directories else [name.rpartition("/")[2] for name in names]
+    write_columns(write_images(tmp_path, names) / "labels.csv", image=ids, label=LABEL_SETS)
+    assert get_test_ids(tmp_path) == ids[9:]
+    assert pk.load_samples(tmp_path).files == [str(tmp_path / name) for name in names]
+
+
+@pytest.mark.parametrize("template", ["{}/labels.csv", "wide-field-{0}/wide-field-{0}.csv", "images/{}/_classes.csv"])
+def test_table_inside_each_split_directory_is_read(tmp_path, template):
+    for part, ids in zip(["training", "validation", "test"], PARTS, strict=True):
+        directory = write_images((tmp_path / template.format(part)).parent, [f"Images/{id}/{id}.jpg" for id in ids])
+        paths = [f"{directory.name}\\{id}\\{id}.jpg" for id in ids]
+        write_columns(tmp_path / template.format(part), image_id=ids, image_path=paths, label=LABEL_SETS[: len(ids)])
+    samples = pk.load_samples(tmp_path)
+    assert (samples.ids, samples.folds.tolist(), samples.left_out) == (IDS, MARKS, ("the columns 'image_path'",))
+
+
+def test_table_of_patients_gives_their_split(tmp_path):
+    write_unsplit_dataset(tmp_path, proband=[row // 3 for row in range(12)])
+    write_columns(tmp_path / "people.csv", proband=range(4), cohort=["train", "train", "val", "test"])
+    assert pk.load_samples(tmp_path).folds.tolist() == MARKS
+
+
+def test_class_named_test_is_not_a_split(tmp_path):
+    labels = ["control", "test"] * 6
+    write_images(tmp_path, [f"images/{label}/{label}_{row}.png" for row, label in enumerate(labels)])
+    write_columns(tmp_path / "labels.csv", id=[f"{label}_{row}" for row, label in enumerate(labels)], label=labels)
+    assert pk.load_samples(tmp_path, task="multilabel").folds is None

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import pandas as pd
 import pytest
+from data_builders import write_columns, write_images
 from helpers import write_image
 from PIL import Image
 
@@ -15,7 +16,7 @@ import proteinkappa as pk
 from proteinkappa.datasets.dataset import load_dataset
 from proteinkappa.datasets.splits import make_splits
 from proteinkappa.datasets.synthetic import draw_eye
-from proteinkappa.samples.groups import find_groups
+from proteinkappa.samples import groups
 
 ROWS = np.arange(240)
 IDS = [f"image{row}" for row in ROWS]
@@ -24,8 +25,12 @@ RANDOM_LABELS, BLOCK_LABELS = np.random.default_rng(0).integers(4, size=240), RO
 
 def infer_groups(labels=RANDOM_LABELS, ids=IDS, **columns):
     """Return the inferred groups as integers in order of first appearance, or None."""
-    grouping = find_groups(ids, pd.DataFrame(columns, index=ROWS).astype(str), np.eye(4, dtype=bool)[labels])
-    return grouping and pd.factorize(grouping.values)[0].tolist()
+    levels = pd.DataFrame([id.split("/")[:-1] for id in ids]).rename(columns="directory {}".format)
+    candidates = [groups.group_by_column(cells) for _, cells in pd.DataFrame(columns).astype(str).items()]
+    grouping, *_ = groups.infer_groups(
+        candidates + groups.group_by_names(ids, levels), np.eye(4, dtype=bool)[labels], ROWS < 0
+    )
+    return grouping and grouping.codes.tolist()
 
 
 def load_images(data, extra=None, **options):
@@ -97,11 +102,11 @@ def test_unknown_column_whose_rows_often_share_a_label_is_grouped():
 
 
 @pytest.mark.parametrize("seed", range(1, 6))
-def test_measurements_that_repeat_by_chance_are_not_grouped(seed):
+def test_measurements_that_repeat_by_chance_do_not_displace_or_merge_the_patients(seed):
     rng = np.random.default_rng(seed)
     columns = {"age": rng.integers(20, 90, 240), "bmi": rng.normal(27, 4, 240).round(1)}
     columns |= {"pulse": rng.integers(50, 110, 240), "file_size": rng.integers(10_000, 10_100, 240)}
-    assert infer_groups(**columns) is None
+    assert infer_groups(**columns, proband=ROWS // 4) == (ROWS // 4).tolist()
 
 
 def test_column_that_nearly_determines_the_label_is_grouped():
@@ -112,14 +117,13 @@ def test_column_that_nearly_determines_the_label_is_grouped():
 @pytest.mark.parametrize(
     "columns",
     [
-        {"patient_age": ROWS % 50, "sex": ROWS % 2, "site": ROWS % 3},
+        {"month": ROWS % 12, "sex": ROWS % 2, "site": ROWS % 3},
         {"plate": ROWS % 2},
         {"well": BLOCK_LABELS},
         {"patient": ROWS},
         {"area": ROWS.clip(3)},
-        {"keywords": np.where(BLOCK_LABELS, ROWS // 10, 0)},
     ],
-    ids=["attributes", "too few", "one per class", "unique", "few repeats", "one class in one group"],
+    ids=["attributes", "too few", "one per class", "unique", "few repeats"],
 )
 def test_other_columns_are_not_grouped(columns):
     assert infer_groups(BLOCK_LABELS, **columns) is None
@@ -137,6 +141,83 @@ def test_field_numbers_that_restart_in_each_well_do_not_merge_the_wells():
 
 def test_missing_unit_values_do_not_form_a_group():
     assert np.bincount(infer_groups(patient=np.where(ROWS < 100, "unknown", (ROWS // 2).astype(str)))).max() == 2
+
+
+@pytest.mark.parametrize("labels", [RANDOM_LABELS, ROWS // 8 % 4], ids=["by row", "by unit"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "P{unit:03}_{index}",
+        "10{unit:03}_visit{index}",
+        "well{unit:02}_cell{index}",
+        "SOB_B_A-14-210{unit:02}-{zoom}-00{index}",
+        "P{unit}V{index}",
+        "scan {unit} ({index})",
+        "visit{index}_P{unit:02}",
+        "s{zoom}/{unit}/{index}",
+    ],
+)
+def test_unit_in_the_ids_is_grouped(template, labels):
+    ids = [template.format(unit=row // 8, index=row % 8, zoom=[40, 100][row % 2]) for row in ROWS]
+    assert infer_groups(labels, ids) == (ROWS // 8).tolist()
+
+
+@pytest.mark.parametrize("name", ["proband", "patient_pseudonym", "Fallnummer", "x7"])
+def test_fine_column_is_grouped_under_any_name(name):
+    units = np.random.default_rng(0).permutation(ROWS // 4)
+    assert infer_groups(**{name: 100 + units}, camera=ROWS % 3) == pd.factorize(units)[0].tolist()
+
+
+def test_few_animals_under_an_identifier_name_are_grouped_and_few_sites_are_not():
+    assert infer_groups(pig_id=[f"P{row // 30}" for row in ROWS]) == (ROWS // 30).tolist()
+    assert infer_groups(site_id=ROWS // 30, camera_id=ROWS % 5) is None
+
+
+@pytest.mark.parametrize("template", ["{label}_{row}", "{label}/{row:05}", "{label}/img{row}", "{label}_{side}_{row}"])
+def test_counter_that_restarts_in_each_class_is_not_grouped(template):
+    names = np.array(["none", "mild", "moderate", "severe"])[BLOCK_LABELS]
+    ids = [template.format(label=names[row], row=row % 60, side="ab"[row % 2]) for row in ROWS]
+    assert infer_groups(BLOCK_LABELS, ids) is None
+
+
+@pytest.fixture
+def graded_root(tmp_path):
+    """Write 80 images in eight blocks, of which each pair has one grade."""
+    write_images(tmp_path, [f"images/{id}.png" for id in IDS[:80]])
+    write_columns(tmp_path / "labels.csv", image=IDS[:80], grade=ROWS[:80] // 20)
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["description", "pig"])
+def test_coarse_column_that_determines_the_label_needs_an_option(graded_root, name):
+    values = [f"{grade} {side}" for grade in ("no", "mild", "moderate", "severe") for side in ("left", "right")]
+    table = pd.read_csv(graded_root / "labels.csv").assign(**{name: np.repeat(values, 10)})
+    with pytest.raises(pk.InputError, match=rf"8 values of column '{name}'.*group='{name}'.*ignore=\['{name}'\]"):
+        pk.load_samples(graded_root, table=table)
+    assert len(set(pk.load_samples(graded_root, table=table, group=name).groups)) == 8
+    assert pk.load_samples(graded_root, table=table, ignore=[name]).groups is None
+
+
+def test_coarse_id_prefix_that_determines_the_label_needs_an_option(tmp_path):
+    ids = [f"{['WT', 'KO'][row // 40]}_{row // 10 % 4}_{row % 10}" for row in range(80)]
+    write_columns(write_images(tmp_path, [f"{id}.png" for id in ids]) / "labels.csv", id=ids, grade=ROWS[:80] // 40)
+    with pytest.raises(pk.InputError, match="group='id prefix 2'"):
+        pk.load_samples(tmp_path)
+    assert pk.load_samples(tmp_path, group="id prefix 2").groups[-1] == "ko_3"
+    assert pk.load_samples(tmp_path, ignore=["id prefix 2"]).groups is None
+
+
+def test_column_of_another_table_is_grouped_and_reported(graded_root):
+    write_columns(graded_root / "clinical.csv", file=[f"{id}.png" for id in IDS[79::-1]], who=ROWS[:80] // 2)
+    samples = pk.load_samples(graded_root)
+    assert (samples.group_description, samples.left_out) == ("40 groups by column 'who'", ())
+    assert samples.groups[:3].tolist() == ["39", "39", "38"]
+
+
+def test_attribute_that_a_given_split_separates_is_not_a_group(graded_root):
+    table = pd.read_csv(graded_root / "labels.csv").assign(age=ROWS[:80] % 39)
+    assert pk.load_samples(graded_root, table=table).group_column == "age"
+    assert pk.load_samples(graded_root, table=table.assign(is_valid=ROWS[:80] % 4 == 0)).groups is None
 
 
 def test_inferred_groups_are_reported_and_kept_in_one_fold(eyes):
@@ -212,14 +293,14 @@ def test_notes_report_a_separated_group_and_a_shifted_test_set(own_eyes):
     assert "test images differ" in shift
 
 
-def test_extra_samples_are_matched_by_label_name_and_by_side(eyes, tmp_path):
+def test_extra_samples_are_matched_by_label_name_and_by_individual(eyes, tmp_path):
     samples, other = pk.load_samples(eyes), pk.make_graded(tmp_path, 2, 1, seed=9)
     table = pd.DataFrame({"photo": ["tr00000", "tr00001"], "severity": [4, 3], "quality": [1, 2]})
     extra = pk.load_samples(other, table=table, label_column="severity", grades=[3, 4])
-    samples = replace(samples, ids=[f"{row}_left" for row in range(96)])
-    dataset = load_dataset(samples, samples.spec(32), extra=replace(extra, ids=["5_right", "500_right"]))
+    samples = replace(samples, individual_names=list(map(str, range(96))))
+    dataset = load_dataset(samples, samples.spec(32), extra=replace(extra, individual_names=["5", "500"]))
     assert dataset.labelled.targets[96:].tolist() == [4, 3]
-    assert make_splits(dataset, valid_ids=["5_left"]).rows(0)[0][-2:].tolist() == [95, 97]
+    assert make_splits(dataset, valid_ids=["tr00005"]).rows(0)[0][-2:].tolist() == [95, 97]
 
 
 def test_rows_that_initial_weights_trained_on_are_never_scored(own_eyes):

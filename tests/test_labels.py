@@ -67,6 +67,14 @@ def test_sequences_give_their_items(load, convert, rows):
         ({"label": [[0.1, 0.9], [0.7, 0.3]] * 6}, "not among the classes"),
         ({"class": GRADES}, "grades or classes.*`task`"),
         ({"label": range(12)}, "grades or classes.*`task`"),
+        ({"grade": ["0", "1,5", "2", "2,3", "1", "0"] * 2}, "a grade is an integer"),
+        ({"label": ["0", "1,5", "2,5"] * 4}, "grades or classes.*`task`"),
+        *[({name: GRADES}, "grades or classes.*`task`") for name in ("label", "target", "tissue")],
+        *[
+            ({other: [0, 1] * 6, name: GRADES}, f"'{other}', '{name}'.*`label_column`")
+            for other, name in [("level", "isup_grade"), ("label", "KL grade"), ("target", "severity")]
+        ],
+        *[({"label": ["a", "b", "a|b", cell] * 3}, "no label.*`allow_empty`") for cell in ("NA", "n/a", "NULL")],
         ({"label": ["0Normal", "1Doubtful", "2Mild"] * 4}, "grades or classes.*`grades`"),
         *[({"grade": [*GRADES[:-1], code]}, rf"'{code}' a grade.*`exclude_labels`.*\n.*s11") for code in (99, 9, -1)],
         ({"blur": [0, 1] * 6, "fold": [0, 0, 1] * 4}, "a class, or two folds.*`label_column`.*`fold_column`"),
@@ -124,6 +132,47 @@ def test_allow_empty_reads_blank_indicators_as_zero(load):
     assert decode(samples) == [{"Edema"}, {"Effusion"}, {"Effusion"}] * 4
 
 
+def test_missing_value_is_an_empty_cell_unless_it_is_among_the_classes(load):
+    columns = {"label": ["a", "b", "a|b", "NA"] * 3}
+    assert decode(load(columns, allow_empty=True))[2:4] == [{"a", "b"}, set()]
+    assert decode(load(columns, classes=["a", "b", "NA"]))[3] == {"NA"}
+
+
+@pytest.mark.parametrize(
+    ("name", "others"),
+    [
+        ("grade", {"image_quality_grade": [0, 1, 2] * 4, "zoom_level": [1, 2] * 6, "label_source": ["a", "b"] * 6}),
+        ("grade", {"dr_grade": [grade + 1 for grade in GRADES]}),
+        ("kl_grade", {"camera": ["a", "b"] * 6, "smoker": [0, 1] * 6, "bmi": range(20, 32)}),
+        ("retinopathy", {"age": range(12), "Sex": [0, 1] * 6, "ref": [f"K-{row}" for row in range(12)]}),
+    ],
+)
+def test_metadata_is_not_a_second_label_column(load, name, others):
+    assert load({name: GRADES} | others, task="ordinal").header == ("id", name)
+
+
+@pytest.mark.parametrize("template", ["{site}/{grade}/{name}", "{grade}/{site}/{name}", "train/{site}/{grade}/{name}"])
+def test_two_directory_levels_that_could_be_the_labels_need_an_option(tmp_path, template):
+    rows = [(site, grade, row) for site in ("Leeds", "York") for grade in range(4) for row in range(3)]
+    write_images(
+        tmp_path, [template.format(site=row[0], grade=row[1], name="{}_{}_{}.png".format(*row)) for row in rows]
+    )
+    with pytest.raises(pk.InputError, match=r"'directory 1' .* and 'directory 2' .*`label_column`"):
+        pk.load_samples(tmp_path)
+    level = "directory 1" if template.startswith("{grade}") else "directory 2"
+    for options in ({"label_column": level, "task": "ordinal"}, {"grades": range(4)}):
+        samples = pk.load_samples(tmp_path, **options)
+        assert (samples.labels.names, samples.groups) == (("0", "1", "2", "3"), None)
+
+
+@pytest.mark.parametrize("template", ["{label}/{unit}/{row}.png", "{unit}/{label}/{row}.png"])
+@pytest.mark.parametrize("unit", ["Patient_{:02}", "K{:03}", "9{:06}"])
+def test_directory_per_patient_is_the_group_and_not_the_label(tmp_path, template, unit):
+    names = [template.format(label="ab"[row // 3 % 2], unit=unit.format(row // 3), row=row % 3) for row in range(60)]
+    samples = pk.load_samples(write_images(tmp_path, names), task="multilabel")
+    assert (samples.labels.names, len(set(samples.groups))) == (("a", "b"), 20)
+
+
 def test_unicode_forms_are_one_class(load):
     samples = load({"label": ["Vésicule", unicodedata.normalize("NFD", "Vésicule"), "Vésicule|Noyau"] * 4})
     assert (samples.labels.names, samples.targets[:, 1].all()) == (("Noyau", "Vésicule"), True)
@@ -142,7 +191,7 @@ def test_unicode_forms_are_one_class(load):
     ],
 )
 def test_split_columns_give_normalised_marks(load, columns, expected):
-    columns = {"retinopathy": GRADES} | {name: values * 4 for name, values in columns.items()}
+    columns = {"severity": GRADES} | {name: values * 4 for name, values in columns.items()}
     for options in ({}, {"fold_column": list(columns)[-1]}):
         assert load(columns, **options).folds.tolist() == expected * 4
 
@@ -154,7 +203,7 @@ def test_unlabelled_test_rows_are_left_out(load):
 
 def test_groups_come_from_a_column_or_from_values(load):
     patients = pd.Series(np.arange(12) // 2, name="patient")
-    columns, expected = {"retinopathy": GRADES, "patient": patients}, patients.astype(str).tolist()
+    columns, expected = {"severity": GRADES, "patient": patients}, patients.astype(str).tolist()
     for group in (None, "Patient", patients, patients.to_numpy(), patients.tolist()):
         assert load(columns, group=group).groups.tolist() == expected
     ungrouped = load(columns, group=False)

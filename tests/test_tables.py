@@ -1,15 +1,17 @@
 """Label tables as people save them give the clean file's result, or a message with the cause."""
 
 import random
+import tracemalloc
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from data_builders import write_images
 from helpers import TINY, write_image
 
 import proteinkappa as pk
-from proteinkappa.samples import table_readers, tables
+from proteinkappa.samples import tables
 
 IDS = ["0709652336e2", "000123", "NA", "1e5", "é 1", "10_left"]
 GRADES, SETS = ["0", "2", "1", "4", "0", "3"], ["0", "10 2", "9", "0 9 10", "2", "0"]
@@ -30,7 +32,7 @@ def load_text(root, text, **options):
     return pk.load_samples(root, **options)
 
 
-def format_table(labels, header="id,label"):
+def format_table(labels, header="id,diagnosis"):
     return "\n".join([header, *map(",".join, zip(IDS, labels, strict=False))]) + "\n"
 
 
@@ -94,7 +96,7 @@ def test_labels_round_trip(root, seed):
     rng = np.random.default_rng(seed)
     names = [
         ["0", "9", "10", "27"],
-        ["NA", "None", "golgi", "é"],
+        ["True", "None", "golgi", "é"],
         ["Nuclear membrane", "Rods & rings", "Cytosol", "=x"],
     ][seed % 3]
     separator = rng.choice(["|", ";"] if seed % 3 == 2 else ["|", ";", " ", ","])
@@ -111,7 +113,7 @@ def test_classes_sort_as_numbers_and_ignore_case(root):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (format_table([*GRADES[:5], ""]), r"train.csv, column 'label'(.|\n)*line 7 \(10_left\): ''"),
+        (format_table([*GRADES[:5], ""]), r"train.csv, column 'diagnosis'(.|\n)*line 7 \(10_left\): ''"),
         (format_table([*SETS[:5], ""]), r"no label(.|\n)*line 7"),
         (format_table(["2.5", *GRADES[1:]]), r"line 2 .*'2.5'"),
         (format_table(["n/a", *GRADES[1:]]), r"line 2 .*'n/a'"),
@@ -137,9 +139,9 @@ def test_invalid_table_raises_with_the_cause(root, text, message):
 
 
 def test_table_over_the_limits_raises_before_parsing(tmp_path):
-    (tmp_path / "long.csv").write_text("a,1\n" * (table_readers.MAX_ROWS + 2))
+    (tmp_path / "long.csv").write_text("a,1\n" * (tables.MAX_ROWS + 2))
     with (tmp_path / "large.csv").open("wb") as file:
-        file.truncate(table_readers.MAX_TABLE_BYTES + 1)
+        file.truncate(tables.MAX_TABLE_BYTES + 1)
     for name in ("long.csv", "large.csv"):
         with pytest.raises(pk.InputError, match="over the limit"):
             tables.read_table(tmp_path / name)
@@ -216,13 +218,13 @@ def test_workbook_beside_subdirectories_is_the_label_table(tmp_path):
 )
 def test_titles_totals_and_missing_headers_are_handled(root, before, separator, after):
     rows = [(id, grade) for id, grade in zip(IDS, GRADES, strict=True) if " " not in id]
-    samples = load_text(root, before + "".join(separator.join(row) + "\n" for row in rows) + after)
+    samples = load_text(root, before + "".join(separator.join(row) + "\n" for row in rows) + after, task="ordinal")
     assert list(zip(samples.ids, samples.labels.cells(samples.targets), strict=True)) == rows
 
 
 @pytest.mark.parametrize("header", ["", "scan,KL\n"])
 def test_first_row_with_a_missing_image_is_not_the_header(root, header):
-    samples = load_text(root, header + "absent,3\n" + format_table(GRADES).partition("\n")[2])
+    samples = load_text(root, header + "absent,3\n" + format_table(GRADES).partition("\n")[2], task="ordinal")
     assert samples.ids == ["absent", *IDS]
 
 
@@ -235,6 +237,65 @@ def test_rows_of_punctuation_and_metadata_columns_are_ignored(root):
 
 def test_tab_in_one_id_does_not_change_the_separator(root):
     assert load_text(root, format_table(GRADES).replace("NA,", "NA\tcopy,")).ids[2] == "NA\tcopy"
+
+
+def write_workbook(root, **sheets):
+    """Write `labels.xlsx` with a sheet of image numbers per keyword, and 40 images. Return the workbook."""
+    write_images(root, [f"images/img{row:02}.png" for row in range(40)])
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for index, (name, rows) in enumerate(sheets.items()):
+        sheet = book.create_sheet(name)
+        for row in [("image", "grade"), *((f"img{row:02}", (row + index) % 4) for row in rows)]:
+            sheet.append(row)
+    book.save(root / "labels.xlsx")
+    return book
+
+
+@pytest.mark.parametrize("state", ["hidden", "veryHidden"])
+def test_hidden_sheet_is_not_read(tmp_path, state):
+    book = write_workbook(tmp_path, final=range(30), draft=range(40))
+    book["draft"].sheet_state = state
+    book.save(tmp_path / "labels.xlsx")
+    assert pk.load_samples(tmp_path).targets.tolist() == [row % 4 for row in range(30)]
+
+
+@pytest.mark.parametrize("names", [("train", "test"), ("Training set", "Hold-out"), ("grades", "Test")])
+def test_sheets_named_for_parts_are_followed(tmp_path, names):
+    write_workbook(tmp_path, **{names[1]: range(10, 40), names[0]: range(10)})
+    for data in (tmp_path, tmp_path / "labels.xlsx"):
+        assert pk.load_samples(data).folds.tolist() == ["train"] * 10 + ["test"] * 30
+
+
+def test_two_sheets_of_labels_need_an_option(tmp_path):
+    write_workbook(tmp_path, smith=range(30), jones=range(40))
+    with pytest.raises(pk.InputError, match=r"'smith'.*'jones'.*`ignore`"):
+        pk.load_samples(tmp_path)
+    assert len(pk.load_samples(tmp_path, ignore=["jones"])) == 30
+
+
+def test_merged_cells_apply_to_all_their_rows(tmp_path):
+    sheet = (book := write_workbook(tmp_path, labels=range(40))).active
+    sheet["C1"] = "proband"
+    for line in range(2, 42, 4):
+        sheet.cell(line, 3, 100 + line)
+        sheet.merge_cells(f"C{line}:C{line + 3}")
+    book.save(tmp_path / "labels.xlsx")
+    assert pk.load_samples(tmp_path).groups.tolist() == [str(102 + row // 4 * 4) for row in range(40)]
+    pd.read_excel(tmp_path / "labels.xlsx").rename(columns={"proband": "patient"}).to_csv(tmp_path / "labels.csv")
+    assert pk.load_samples(tmp_path, table="labels.csv").groups[-4:].tolist() == ["138"] * 4
+
+
+def test_stray_cell_of_a_workbook_is_refused_in_little_memory(tmp_path):
+    (book := write_workbook(tmp_path, labels=range(40))).active["XFD20000"] = " "
+    book.save(tmp_path / "labels.xlsx")
+    tracemalloc.start()
+    try:
+        with pytest.raises(pk.InputError, match="over the limit"):
+            pk.load_samples(tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_other_tables_beside_class_directories(tmp_path):

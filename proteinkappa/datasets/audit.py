@@ -24,8 +24,8 @@ from ..images.statistics import compute_channel_statistics, find_scale_outliers,
 from ..options.data import SampleOptions, UnlabelledOptions
 from ..options.datasets import AuditOptions
 from ..options.declarations import accepts_options, select_options
-from ..samples.file_discovery import strip_image_suffix
 from ..samples.loading import Data, load_samples
+from ..samples.names import strip_image_suffix
 from ..samples.unlabelled import find_test_set
 
 # %% ../../nbs/api/datasets/audit.ipynb #598439c0

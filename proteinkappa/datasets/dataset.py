@@ -24,9 +24,8 @@ from ..images.reading import Files, ImageSpec, probe_image
 from ..images.statistics import find_scale_outliers
 from ..options.datasets import DatasetOptions
 from ..options.declarations import apply_defaults
-from ..samples.file_discovery import resolve_user_path
-from ..samples.groups import match_ids_by_side
-from ..samples.loading import Samples
+from ..samples.files import resolve_user_path
+from ..samples.sample_table import Samples
 from ..samples.stratification import find_connected_components
 from ..samples.unlabelled import Unlabelled, find_test_directory
 
@@ -53,7 +52,9 @@ class ImageDataset:
         row_count = len(self.labelled)
         is_blank = ~self.decoded.records["std"][:row_count].any(1)
         duplicate_ids = np.where(is_blank, -1 - np.arange(row_count), self.duplicate_ids[:row_count])
-        pairs = match_ids_by_side(self.labelled.ids, len(self.samples))
+        main_rows = {name: row for row, name in enumerate(self.samples.individual_names) if name}
+        extra_names = enumerate(self.labelled.individual_names[len(self.samples) :], len(self.samples))
+        pairs = [(main_rows[name], row) for row, name in extra_names if name in main_rows]
         return find_connected_components(row_count, duplicate_ids, self.labelled.groups, pairs=pairs)
 
 # %% ../../nbs/api/datasets/dataset.ipynb #ce17fb24

@@ -18,7 +18,8 @@ from ..base.files import PathLike
 from ..base.messages import InputError, log
 from ..images.kinds import IMAGE_KINDS, infer_image_kind
 from ..options.data import DataOptions
-from ..samples.loading import Samples, load_samples_like
+from ..samples.loading import load_samples_like
+from ..samples.sample_table import Samples
 from ..samples.tables import MissingColumn, read_table
 from ..samples.unlabelled import match_table
 
@@ -62,7 +63,7 @@ def load_pseudo(scores: PathLike, images: PathLike, main: Samples) -> Samples:
     is_ordinal = main.targets.ndim == 1
     for cells in map(table.column, main.labels.score_names):
         values = pd.to_numeric(cells, errors="coerce")
-        table.refuse(
+        table.raise_for_rows(
             cells, ~(np.isfinite(values) if is_ordinal else values.between(0, 1)), "not a score or probability."
         )
         columns.append(values.to_numpy(np.float32))

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ..images.kinds import IMAGE_KINDS
 from ..images.reading import ImageSpec
-from ..samples.loading import Samples
+from ..samples.sample_table import Samples
 
 # %% ../../nbs/api/datasets/image_specs.ipynb #2573700b
 def create_image_spec(

@@ -25,11 +25,11 @@ from ..images.previews import get_channel_names
 from ..images.statistics import find_scale_outliers, find_shifted_channels
 from ..options.datasets import SplitOptions
 from ..options.declarations import apply_defaults
-from ..samples.file_discovery import resolve_user_path, strip_image_suffix
-from ..samples.loading import Samples
+from ..samples.files import resolve_user_path
+from ..samples.names import get_natural_sort_key, strip_image_suffix
+from ..samples.sample_table import Samples
 from ..samples.stratification import make_folds, make_holdout
 from ..samples.tables import ID_NAMES, read_table
-from ..samples.text import get_natural_sort_key
 
 # %% ../../nbs/api/datasets/splits.ipynb #2778f24a
 ALWAYS_TRAIN, UNUSED, TEST = -1, -2, -3

@@ -21,9 +21,9 @@ from ..inference.predictor import Predictor
 from ..options.commands import InferenceOptions
 from ..options.datasets import CacheOptions
 from ..options.declarations import select_options
-from ..samples.loading import Samples
+from ..samples.names import format_names
+from ..samples.sample_table import Samples
 from ..samples.stratification import find_connected_components
-from ..samples.text import format_names
 from ..samples.unlabelled import Unlabelled
 
 # %% ../../nbs/api/evaluation/scoring.ipynb #4e6cdf91

@@ -15,8 +15,8 @@ import pandas as pd
 from ..base.arrays import Array
 from ..base.files import PathLike
 from ..base.messages import InputError, format_truncated_list
-from ..samples.file_discovery import strip_image_suffix
 from ..samples.labels import Labels
+from ..samples.names import strip_image_suffix
 from ..samples.tables import ID_NAMES, LABEL_NAMES, Table, write_table
 
 # %% ../../nbs/api/inference/submission.ipynb #95baa57f
@@ -32,7 +32,7 @@ def create_frame(*columns: tuple[str, Any]) -> pd.DataFrame:
 def write_frame(path: PathLike, frame: pd.DataFrame, *, escape_formulas: bool = True) -> Path:
     "Write `frame` as CSV, without its index."
     columns = [(str(name), cells.astype(object).where(cells.notna(), "").tolist()) for name, cells in frame.items()]
-    return write_table(path, columns, for_people=escape_formulas)
+    return write_table(path, columns, escape_formulas=escape_formulas)
 
 # %% ../../nbs/api/inference/submission.ipynb #ee54bfaf
 def get_score_columns(labels: Labels, outputs: Array) -> list[tuple[str, Array]]:

@@ -30,7 +30,7 @@ from ..options.declarations import accepts_options, apply_defaults
 from ..options.training import BlockOptions, PhotoBlockOptions
 from ..samples.label_parsing import create_grade_scale
 from ..samples.labels import Labels
-from ..samples.text import is_integer, normalise_label
+from ..samples.names import is_integer, normalise_label
 
 # %% ../../nbs/api/loaders/blocks.ipynb #9f293aa5
 def create_image_block(reader: ReadImage, options: Mapping[str, Any]) -> TransformBlock:

@@ -30,9 +30,10 @@ from ..images.statistics import Normalisation, NormaliseBy, estimate_intensity_r
 from .augment import AugmentChoice, augment, choose_augmentation
 from ..models.custom_transforms import TensorMultichannelImage, get_tensor_type
 from ..models.preprocessing import get_channel_tensor, normalise, scale_to_float
-from ..samples.file_discovery import IMAGE_SUFFIXES, get_channel_sort_key, strip_image_suffix
+from ..samples.channels import get_channel_sort_key
 from ..samples.layouts import Layout
-from ..samples.loading import Samples
+from ..samples.names import IMAGE_SUFFIXES, strip_image_suffix
+from ..samples.sample_table import Samples
 from ..samples.unlabelled import resolve_source
 
 # %% ../../nbs/api/loaders/transforms.ipynb #d53fb8cb

@@ -6,7 +6,7 @@
 __all__ = ['ImageKindName', 'DataOptions', 'ImageKindOptions', 'SampleOptions', 'UnlabelledOptions']
 
 # %% ../../nbs/api/options/data.ipynb #4f52ab87
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Literal, TypedDict
 
 from ..base.files import PathLike
@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 # %% ../../nbs/api/options/data.ipynb #91125d66
 type TableSource = PathLike | pd.DataFrame
 type GroupValues = Sequence[object] | pd.Series | Array
+
+
+def _parse_pairs(text: str) -> dict[str, str]:
+    "Comma-separated pairs of the form value=part."
+    return {value: part for value, _, part in (pair.rpartition("=") for pair in parse_names(text))}
 
 
 class DataOptions(TypedDict, total=False):
@@ -56,6 +61,14 @@ class DataOptions(TypedDict, total=False):
         Option("a column whose equal values stay on one side of every split; False infers no groups"),
     ]
     fold_column: Annotated[str | None, Option("a column of predefined folds, or of train, valid and test")]
+    split_values: Annotated[
+        Mapping[object, str] | None,
+        Option("the part that each value of a split stands for, as in 0=train,1=valid,2=test", parse=_parse_pairs),
+    ]
+    ignore: Annotated[
+        Sequence[str] | None,
+        Option("columns, files, sheets and directory levels to infer nothing from; * is a wildcard", parse=parse_names),
+    ]
 
 # %% ../../nbs/api/options/data.ipynb #2db0e6de
 ImageKindName = Literal["microscopy", "fundus", "radiograph", "other"]  # data.image_kinds

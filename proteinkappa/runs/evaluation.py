@@ -21,7 +21,8 @@ from ..options.data import DataOptions
 from ..options.declarations import accepts_options, select_options
 from ..options.training import CustomCodeOptions
 from .run_directory import check_outside_data
-from ..samples.loading import Samples, load_samples_like
+from ..samples.loading import load_samples_like
+from ..samples.sample_table import Samples
 
 # %% ../../nbs/api/runs/evaluation.ipynb #8692e212
 def _get_validation(predictor: Predictor | PathLike) -> Evaluation:

@@ -26,7 +26,8 @@ from ..options.training import ModelOptions, OptimisationOptions, RecipeOptions,
 from .recipes import DefaultViews, Recipe, choose_recipe
 from .run_directory import check_outside_data, compute_fingerprint
 from ..samples.labels import Labels
-from ..samples.loading import Data, Samples, load_samples, log_samples
+from ..samples.loading import Data, load_samples, log_samples
+from ..samples.sample_table import Samples
 from ..samples.tables import read_table
 from ..samples.unlabelled import find_test_set
 

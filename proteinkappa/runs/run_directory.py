@@ -29,7 +29,7 @@ from ..evaluation.run import RESULT_FILES, SUMMARY, WORK_DIRECTORY, is_run
 from ..inference.manifest import WEIGHTS_PATTERN
 from ..options.declarations import get_declared_options
 from ..options.training import RecipeOptions
-from ..samples.loading import Samples
+from ..samples.sample_table import Samples
 
 # %% ../../nbs/api/runs/run_directory.ipynb #621d5525
 def compute_fingerprint(splits: Splits) -> str:

@@ -6,7 +6,7 @@
 __all__ = ['Unlabelled', 'find_test_directory', 'match_table', 'load_unlabelled', 'find_test_set', 'resolve_source',
            'as_unlabelled']
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #63511d02
+# %% ../../nbs/api/samples/unlabelled.ipynb #a143c5c1
 import glob
 import os
 import re
@@ -23,33 +23,27 @@ from PIL import Image
 from ..base.files import PathLike
 from ..base.messages import InputError, format_truncated_list, log
 from ..images.reading import Files, Source
-from ..options.data import DataOptions, TableSource, UnlabelledOptions
+from ..options.data import TableSource, UnlabelledOptions
 from ..options.declarations import apply_defaults
-from proteinkappa.samples.file_discovery import (
+from . import files as discovery
+from .channels import create_index
+from .files import KnownNames, Listing, list_files, resolve_user_path
+from .joining import find_path_columns, get_ids, join_table
+from .layouts import Layout, get_paths, list_samples
+from proteinkappa.samples.names import (
     IMAGE_SUFFIXES,
-    TABLE_SUFFIXES,
-    Listing,
-    check_has_images,
-    find_image_directories,
+    decode_file_name,
+    find_common_affixes,
+    find_mention,
     has_image_suffix,
-    is_submission_name,
-    list_files,
-    list_tables,
-    resolve_user_path,
+    split_words,
     strip_image_suffix,
 )
-from .file_index import get_paths, list_samples
-from .inventory import has_split_named_class, take_inventory
-from .joining import KnownNames, find_id_column, find_path_columns, get_ids
-from .layout_inference import apply_layout
-from .layouts import Layout, decode_file_name
-from .loading import Samples, reorder_channels
-from .rows import join_table
-from .schema import find_mark_columns, parse_split_marks
+from .partitions import merge_marks, read_split_columns
+from .sample_table import Samples, read_sample_table
 from .tables import Table, read_table
-from .text import find_common_affixes, parse_split_name, split_words
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #2c28f0d0
+# %% ../../nbs/api/samples/unlabelled.ipynb #0c63be90
 @dataclass(frozen=True)
 class Unlabelled:
     "Images to predict."
@@ -58,22 +52,22 @@ class Unlabelled:
     sources: Sequence[Source]
     sample: Table | None = None  # The sample submission
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #94aa28a0
+# %% ../../nbs/api/samples/unlabelled.ipynb #ed8414d6
 def find_test_directory(root: Path) -> Path:
     "Return the test directory of `root`; if it has no training directory, `images/` or `root` itself."
-    directories = find_image_directories(root)
-    if has_split_named_class(root, directories):
+    directories = discovery.find_image_directories(root)
+    if discovery.has_class_named_as_part(root, directories):
         return root
-    if "test" not in directories and directories["train"] != root and parse_split_name(directories["train"].name):
+    train, tests = next(iter(directories)), [path for path, part in directories.items() if part == "test"]
+    if not tests and train != root and find_mention(train.name).part:
         raise InputError(f"{root} has no test/ or test_images/ directory. Name one with `test_images` (--test-images).")
-    return directories.get("test", directories["train"])
+    return (tests or [train])[0]
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #18dca4b1
+# %% ../../nbs/api/samples/unlabelled.ipynb #4d6f5662
 def _match_rows(
     table: Table, listings: Sequence[Listing], layout: Layout, splits: list[str] | None = None
 ) -> tuple[list[str], list[Files]]:
-    id_column = find_id_column(table, KnownNames(listings))
-    joined = join_table(table, id_column, listings, apply_defaults({}, DataOptions), layout, splits)
+    joined = join_table(table, listings, KnownNames(listings), layout, splits)
     return joined.ids, list(map(get_paths, joined.files))
 
 
@@ -81,7 +75,7 @@ def match_table(table: Table, directory: PathLike, layout: Layout) -> tuple[list
     "Return the ids of `table`, and their files under `directory`."
     return _match_rows(table, [list_files(directory)], layout)
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #0b5eeb75
+# %% ../../nbs/api/samples/unlabelled.ipynb #e8263652
 def _order_by_sample(ids: list[str], files: list[Files], sample: Table) -> tuple[list[str], list[Files]]:
     by_stem = dict(zip(map(strip_image_suffix, ids), files, strict=True))
     column = max(
@@ -96,12 +90,18 @@ def _order_by_sample(ids: list[str], files: list[Files], sample: Table) -> tuple
 
 def _read_test_table(root: Path, source: TableSource | None, default_stem: str, known: KnownNames) -> Table | None:
     if source is None:
-        source = next((path for path in list_tables(root) if "".join(split_words(path.stem)) == default_stem), None)
+        paths = [
+            path
+            for suffix in discovery.TABLE_SUFFIXES
+            for path in discovery.list_directory(root)
+            if path.suffix.lower() == suffix
+        ]
+        source = next((path for path in paths if "".join(split_words(path.stem)) == default_stem), None)
     elif not isinstance(source, pd.DataFrame):
         source = resolve_user_path(root, source)
     return None if source is None else read_table(source, known.is_id)
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #76edc632
+# %% ../../nbs/api/samples/unlabelled.ipynb #506be6dc
 def _warn_of_unused_images(image_count: int, files: Sequence[Files]) -> None:
     if (count := image_count - sum(1 if isinstance(each, str) else len(each) for each in files)) > 0:
         log.warning("%d image files are not in the test table or do not match the layout, and are left out.", count)
@@ -112,19 +112,19 @@ def load_unlabelled(root: PathLike, layout: Layout = Layout(), **options: Unpack
     root, options = Path(root).expanduser(), apply_defaults(options, UnlabelledOptions)
     images = options["test_images"]
     listings = [list_files(resolve_user_path(root, images) if images else find_test_directory(root))]
-    check_has_images(listings, "test_images")
+    discovery.check_has_images(listings, "test_images")
     known, has_own_table = KnownNames(listings), options["test_table"] is not None
     sample = _read_test_table(root, options["sample_submission"], "-" if has_own_table else "samplesubmission", known)
     if table := _read_test_table(root, options["test_table"], "test", known) or sample:
         ids, files = _match_rows(table, listings, layout)
         ids, files = _order_by_sample(ids, files, sample) if sample and sample is not table else (ids, files)
     else:
-        ids, rows = list_samples(apply_layout(listings, None, layout))
+        ids, rows = list_samples(create_index(listings, None, layout))
         files = list(map(get_paths, rows))
     _warn_of_unused_images(len(listings[0].image_names), files)
     return Unlabelled(ids, files, sample)
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #3c7a1a5d
+# %% ../../nbs/api/samples/unlabelled.ipynb #83b14121
 def find_test_set(samples: Samples, **options: Unpack[UnlabelledOptions]) -> Unlabelled | None:
     "Return the unlabelled test set of `samples`, if there is one."
     if samples.test_directory is None and all(value is None for value in options.values()):
@@ -132,17 +132,21 @@ def find_test_set(samples: Samples, **options: Unpack[UnlabelledOptions]) -> Unl
     options["test_images"] = options.get("test_images") or samples.test_directory
     return load_unlabelled(samples.root, samples.layout, **options)
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #b0852da8
+# %% ../../nbs/api/samples/unlabelled.ipynb #76170859
 def _load_listed(source: TableSource, layout: Layout, images: PathLike | None) -> Unlabelled:
-    inventory = take_inventory(source, images=images)
+    if found := read_sample_table(source if isinstance(source, pd.DataFrame) else Path(source).expanduser(), images):
+        joined, names = found[1], [name.casefold() for name in found[1].layout.channels]
+        order = [names.index(name.casefold()) for name in layout.channels if name.casefold() in names]
+        return Unlabelled(joined.ids, [get_paths([files[index] for index in order] or files) for files in joined.files])
+    inventory = discovery.take_inventory(source, images=images)
     assert inventory.table is not None
-    table, is_submission = inventory.table, is_submission_name(inventory.table.name)
-    marks = parse_split_marks(table, find_mark_columns(table, None))
+    table, is_submission = inventory.table, "submission" in inventory.table.name.lower()
+    marks = merge_marks(read_split_columns(table).values(), table.frame.index)
     if is_submission or "test" in split_words(table.name):
         marks[:] = "test"
     return Unlabelled(*_match_rows(table, inventory.listings, layout, marks.tolist()), table if is_submission else None)
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #c2f9b262
+# %% ../../nbs/api/samples/unlabelled.ipynb #294ef0fb
 def _complete_path(path: str, pattern: str, channel: str) -> str:
     "Return the file that `pattern` gives for the directory and id in `path`. It may not exist."
     directory, id = os.path.split(path)
@@ -164,7 +168,7 @@ def _is_image_in_memory(item: Any) -> bool:
         hasattr(item, "ndim") and item.ndim in (2, 3) and np.asarray(item).dtype.kind in "buif"
     )
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #779f85df
+# %% ../../nbs/api/samples/unlabelled.ipynb #f31a9f25
 def _to_layout(layout: Layout | Sequence[str]) -> Layout:
     return layout if isinstance(layout, Layout) else Layout(tuple(layout))
 
@@ -192,7 +196,7 @@ def resolve_source(item: Any, layout: Layout | Sequence[str]) -> Source:
         path, layout.pattern, ""
     )
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #651139bb
+# %% ../../nbs/api/samples/unlabelled.ipynb #f7c90c9a
 def _list_items(data: Any) -> list[Any]:
     if isinstance(data, str | os.PathLike):
         is_glob = re.search(r"[*?]", path := os.path.expanduser(data)) and not os.path.exists(path)
@@ -212,12 +216,12 @@ def _group_channel_files(items: list[Any], layout: Layout) -> Unlabelled | None:
         for drive, root, name in paths:
             listings[drive + root].image_names.append(name.replace(os.sep, "/"))
         with suppress(InputError):  # Otherwise each file must hold all channels
-            ids, rows = list_samples(apply_layout(list(listings.values()), None, layout))
+            ids, rows = list_samples(create_index(list(listings.values()), None, layout))
             _warn_of_unused_images(len(paths), files := list(map(get_paths, rows)))
             return Unlabelled(ids, files)
     return None
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #22fb3f14
+# %% ../../nbs/api/samples/unlabelled.ipynb #706e7682
 def _create_ids(sources: Sequence[Source]) -> list[str]:
     paths = {}
     for index, source in enumerate(sources):
@@ -233,20 +237,18 @@ def _create_ids(sources: Sequence[Source]) -> list[str]:
     names = {index: os.path.basename(path) if is_unique else path[start:] for index, path in paths.items()}
     return [names.get(index, str(index)) for index in range(len(sources))]
 
-# %% ../../nbs/api/samples/unlabelled.ipynb #d277b13e
+# %% ../../nbs/api/samples/unlabelled.ipynb #3ddf4f64
 def as_unlabelled(data: Any, layout: Layout | Sequence[str] = (), **options: Unpack[UnlabelledOptions]) -> Unlabelled:
     "Resolve a directory, a table, a glob, `Samples`, one sample, or an iterable of samples."
     layout, images = _to_layout(layout), options.get("test_images")
-    if isinstance(data, Unlabelled | Samples):
-        return (
-            data
-            if isinstance(data, Unlabelled)
-            else Unlabelled(data.ids, reorder_channels(data, layout.channels).files)
-        )
+    if isinstance(data, Unlabelled):
+        return data
+    if isinstance(data, Samples):
+        return Unlabelled(data.ids, data.reorder_channels(layout.channels).files)
     if isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir():
         return load_unlabelled(data, layout, **options)
-    is_table_file = isinstance(data, str | os.PathLike) and Path(data).suffix.lower() in TABLE_SUFFIXES
-    if is_table_file or (isinstance(data, pd.DataFrame) and images):
+    is_table_file = isinstance(data, str | os.PathLike) and Path(data).suffix.lower() in discovery.TABLE_SUFFIXES
+    if is_table_file or (isinstance(data, pd.DataFrame) and (images or read_sample_table(data))):
         return _load_listed(data, layout, images)
     if not (items := _list_items(data)):
         raise InputError("There are no images to predict.")
