@@ -1,6 +1,6 @@
 """From labelled images to a checked submission: multilabel microscopy and ordinal grading on fastai."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 import ast
 from functools import cache

@@ -1331,6 +1331,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'proteinkappa/models/backbones.py'),
                                                'proteinkappa.models.backbones.find_weights': ( 'api/models/backbones.html#find_weights',
                                                                                                'proteinkappa/models/backbones.py'),
+                                               'proteinkappa.models.backbones.get_backbone_name': ( 'api/models/backbones.html#get_backbone_name',
+                                                                                                    'proteinkappa/models/backbones.py'),
                                                'proteinkappa.models.backbones.get_pretrained_config': ( 'api/models/backbones.html#get_pretrained_config',
                                                                                                         'proteinkappa/models/backbones.py'),
                                                'proteinkappa.models.backbones.get_weights_filename': ( 'api/models/backbones.html#get_weights_filename',

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import shutil
@@ -12,6 +13,14 @@ from helpers import TINY
 
 import proteinkappa as pk
 from proteinkappa.cli.main import main
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each collection would otherwise scan every object of the imported libraries
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -60,6 +60,20 @@ def run_in_fork(function, *arguments):
     return process.exitcode
 
 
+def plant_overflow(epoch, step, *, in_training=True):
+    """A callback that makes the first layer's outputs overflow in one batch."""
+    from fastai.callback.core import Callback
+
+    def add_hook(callback):
+        if (callback.epoch, callback.iter, callback.training) == (epoch, step, in_training):
+            layer = next(each for each in callback.model.modules() if hasattr(each, "kernel_size"))
+            hook = layer.register_forward_hook(
+                lambda _, __, outputs: hook.remove() or (outputs * 1e9).half().to(outputs)
+            )
+
+    return Callback(before_batch=add_hook)
+
+
 def write_image(path, pixels, *flags):
     """Save height x width (x RGB or RGBA) pixels through OpenCV."""
     path.parent.mkdir(parents=True, exist_ok=True)

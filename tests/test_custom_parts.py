@@ -8,12 +8,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from execnb.shell import CaptureShell
 from fastai.vision import all as fastai
 from helpers import TINY, run_in_fork
 from PIL import ImageOps
+from sklearn.metrics import classification_report
 from torch import nn
 from torchvision.transforms import RandomHorizontalFlip
 
@@ -179,7 +181,7 @@ def test_a_plain_vision_learner_cross_validates_and_refits(eyes):
 
     run = pk.cross_validate(eyes, "run", 2, learner_factory=build_learner, size=32, epochs=1, refit=True)
     (member,) = run.predictor.members
-    assert (len(member.training_digests), len(pd.read_csv("run/oof.csv"))) == (96, 96)
+    assert (len(member.provenance.digests), len(pd.read_csv("run/oof.csv"))) == (96, 96)
     assert "accuracy" in run.summary["history"][0][0]
     np.testing.assert_allclose(run.predictor.predict(eyes).scores, pd.read_csv("run/test-scores.csv").score, atol=1e-5)
     assert pk.plot_activation(run.predictor, eyes / "test_images/te00000.png").axes[1].images[1].get_array().max() == 1
@@ -227,6 +229,37 @@ def test_refit_keeps_the_out_of_fold_score_and_rule(eyes):
 def test_weights_that_trained_on_validation_rows_are_refused(eyes, eyes_run):
     with pytest.raises(pk.InputError, match="valid_ids"):
         pk.ordinal_learner(pk.ordinal_dls(eyes, size=32, seed=7), "test_resnet", weights=eyes_run.path)
+
+
+def test_the_classification_report_of_label_sets_is_scikit_learns(cells, capsys):
+    learn = pk.rgby_learner(pk.rgby_dls(cells, size=32, valid_share=0.4), create_model(4, 6))
+    _, targets, decisions = learn.get_preds(with_decoded=True)
+    interpretation = fastai.ClassificationInterpretation.from_learner(learn)
+    interpretation.print_classification_report()
+    expected = classification_report(targets.numpy(), decisions.numpy(), target_names=learn.dls.vocab, zero_division=0)
+    assert expected in capsys.readouterr().out
+    with pytest.raises(pk.InputError, match="one class per row"):
+        interpretation.most_confused()
+
+
+def test_a_transform_may_return_a_numpy_array(eyes):
+    plain, dls = (pk.ordinal_dls(eyes, size=32, item_tfms=each) for each in (None, lambda x: x.numpy()[..., ::-1]))
+    np.testing.assert_allclose(dls.valid.one_batch()[0].numpy(), plain.valid.one_batch()[0].flip(3).numpy(), atol=1e-4)
+    with pytest.raises(pk.InputError, match="channels first"):
+        pk.ordinal_dls(eyes, size=32, item_tfms=lambda image: image.numpy().transpose(1, 2, 0)).one_batch()
+
+
+def test_worst_errors_are_plotted_from_a_run(eyes_run):
+    oof = pd.read_csv(eyes_run.path / "oof.csv", index_col=0)
+    expected = (oof.score - oof.diagnosis).abs().nlargest(2).index.tolist()
+    for run in (eyes_run, str(eyes_run.path)):
+        assert [axis.get_title().split()[0] for axis in pk.plot_worst_errors(run, 2).axes] == expected
+
+
+@pytest.mark.parametrize("arch", [fastai.resnet18, partial(fastai.densenet121), timm.models.resnet10t])
+def test_a_fastai_callable_names_its_backbone(eyes, arch):
+    learn = pk.ordinal_learner(pk.ordinal_dls(eyes, size=32), arch, pretrained=False)
+    assert learn.model.spec.arch.partition(".")[0] == getattr(arch, "func", arch).__name__
 
 
 def test_fastai_habits(eyes):

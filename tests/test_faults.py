@@ -7,18 +7,22 @@ import shutil
 import signal
 import sys
 import tempfile
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TINY, TINY_FLAGS, run_in_fork, snapshot, start, write_image
+import tifffile
+from helpers import ROOT, TINY, TINY_FLAGS, run_in_fork, snapshot, start, write_image
+from torch import nn
 
 import proteinkappa as pk
 from proteinkappa.cli.main import main
 from proteinkappa.images.cache import ImageStore
 from proteinkappa.images.reading import ImageSpec
+from proteinkappa.runs import results
 from proteinkappa.runs.run_directory import RunDirectory
 
 pytestmark = pytest.mark.usefixtures("skip_report")
@@ -49,18 +53,21 @@ def run_until_killed(suffix, count, *arguments):
 
 
 def read_results(run):
-    return {name: data for name, data in snapshot(Path(run)).items() if name.suffix in (".safetensors", ".csv")}
+    files = snapshot(Path(run)).items()
+    return {name: data for name, data in files if name.suffix in (".safetensors", ".csv") and str(name)[0] != "."}
 
 
 def test_a_repeatedly_killed_run_equals_an_uninterrupted_one(own_eyes, tmp_path, cli):
     uninterrupted = pk.train(own_eyes, tmp_path / "uninterrupted", **TINY, **OPTIONS)
     arguments = ["train", own_eyes, "--out", tmp_path / "run", "--cache-dir", tmp_path / "cache", *FLAGS]
     run_until_killed(".shard", 1, *arguments)
+    assert list((tmp_path / "cache").rglob("*.partial"))
     run_until_killed("checkpoint.pt", 3, *arguments)
+    assert not list((tmp_path / "cache").rglob("*.partial"))
     assert "--resume" in cli(*arguments)[2]
     assert "epochs" in cli(*arguments, "--resume", "--epochs=4")[2]
     assert "from epoch 3" in run_until_killed("result.json", 1, *arguments, "--resume")
-    assert "Fold 2" in run_until_killed("submission.csv", 1, *arguments, "--resume")
+    assert "Fold 2" in run_until_killed("submission.csv", 2, *arguments, "--resume")
     assert not (tmp_path / "run/summary.json").exists()
     arguments[1] = shutil.copytree(own_eyes, tmp_path / "moved")
     assert cli(*arguments, "--resume")[0] == 0
@@ -85,10 +92,96 @@ def test_ctrl_c_exits_without_a_traceback(eyes, tmp_path):
     assert (process.returncode, "Traceback" in errors, "--resume" in errors) == (130, False, True)
 
 
-def test_a_kill_while_saving_over_a_predictor_keeps_the_old_one(eyes, eyes_run, tmp_path):
+def blend_until_step(run, runs, step, error):
+    """Replace `run` with a blend. At rename number `step`, raise `error`, or else end the process."""
+    steps = itertools.count()
+
+    def interrupt(event, paths):
+        if event == "os.rename" and str(paths[0]).startswith(str(run)) and next(steps) == step:
+            raise error or os._exit(9)
+
+    sys.addaudithook(interrupt)
+    results.render_report = lambda _: ""
+    with suppress(OSError):
+        pk.blend(runs, run, overwrite=True)
+        os._exit(0)
+    os._exit(9)
+
+
+@pytest.mark.parametrize("error", [None, OSError(errno.ENOSPC, "No space left on device")], ids=["kill", "full-disk"])
+def test_an_interrupted_overwrite_leaves_the_old_or_the_new_run_whole(tmp_path, error):
+    runs, outcomes = [ROOT / "tests/fixtures/format-1/runs" / name for name in ("first", "second")], []
+    versions = [read_results(runs[0]), read_results(pk.blend(runs, tmp_path / "new").path)]
+    for step in itertools.count(1, 4):
+        run = shutil.copytree(runs[0], tmp_path / str(step))
+        exit_code = run_in_fork(blend_until_step, run, runs, step, error)
+        is_new = "runs" in pk.Run(run).summary["settings"]
+        assert read_results(run) == versions[is_new]
+        outcomes.append(is_new)
+        if exit_code == 0 and is_new:
+            break
+    assert outcomes == sorted(outcomes)
+    assert min(outcomes.count(False), outcomes.count(True)) >= 3
+
+
+def test_resuming_a_finished_run_predicts_added_test_images(own_eyes, eyes_run, tmp_path):
     run = shutil.copytree(eyes_run.path, tmp_path / "run")
-    run_until_killed("predictor.json", 1, "train", eyes, "--out", run, "--overwrite", "--epochs", 1, *TINY_FLAGS)
-    np.testing.assert_array_equal(pk.load_predictor(run).predict(eyes).scores, eyes_run.predictor.predict(eyes).scores)
+    (own_eyes / "sample_submission.csv").unlink()
+    for number in (7, 8):
+        shutil.copy(own_eyes / f"train_images/tr0000{number}.png", own_eyes / f"test_images/te0000{number}.png")
+    resumed = pk.train(own_eyes, run, resume=True, epochs=2, **TINY)
+    expected = eyes_run.predictor.predict(own_eyes)
+    assert len(expected) == 9
+    assert pd.read_csv(run / "submission.csv").to_csv() == expected.to_submission().to_csv()
+    np.testing.assert_allclose(pd.read_csv(run / "test-scores.csv").score, expected.scores, atol=1e-6)
+    assert (resumed.score, snapshot(run / "predictor")) == (eyes_run.score, snapshot(eyes_run.path / "predictor"))
+
+
+class FunctionalDropout(nn.Linear):
+    def forward(self, images):
+        return super().forward(nn.functional.dropout(images.mean((2, 3)), self.get_probability(), self.training))
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [({"probability": 0.9}, "operations"), ({"clip": 5}, "callback settings")],
+)
+def test_a_changed_factory_is_not_resumed(eyes, tmp_path, change, name):
+    def build_learner(dls, probability=0.1, **options):
+        model = FunctionalDropout(3, 1)
+        model.get_probability = lambda: probability
+        return pk.ordinal_learner(dls, model, **options)
+
+    train = partial(pk.train, eyes, tmp_path, size=32, epochs=2, resume=True)
+    assert not train(learner_factory=partial(build_learner), max_hours=1e-6).summary["complete"]
+    with pytest.raises(pk.InputError, match=f"the learner's {name}"):
+        train(learner_factory=partial(build_learner, **change))
+    assert train(learner_factory=partial(build_learner)).summary["complete"]
+
+
+def test_a_changed_file_of_an_ome_set_is_decoded_again(tmp_path):
+    references = "".join(
+        f'<TiffData FirstC="{index}" PlaneCount="1"><UUID FileName="{index}.tif">urn:uuid:{index}</UUID></TiffData>'
+        for index in range(2)
+    )
+
+    def write_channel(index, value):
+        description = (
+            f'<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:{index}">'
+            '<Image><Pixels DimensionOrder="XYCZT" Type="uint8" SizeX="8" SizeY="8" SizeC="2" SizeZ="1" SizeT="1">'
+            f"{references}</Pixels></Image></OME>"
+        )
+        tifffile.imwrite(
+            tmp_path / f"{index}.tif", np.full((8, 8), value, "u1"), description=description, metadata=None
+        )
+
+    write_channel(0, 10)
+    for value in (20, 30):
+        write_channel(1, value)
+        store = ImageStore(ImageSpec(8, 2), cache_dir=tmp_path / "cache")
+        store.fill([str(tmp_path / "0.tif")])
+        assert store.get(str(tmp_path / "0.tif"))[:, 0, 0].tolist() == [10, value]
+    assert len(list((tmp_path / "cache").rglob("*.shard"))) == 2
 
 
 def test_max_hours_leaves_a_predictor_and_can_be_resumed(eyes, tmp_path):

@@ -13,6 +13,7 @@ from PIL import Image
 
 import proteinkappa as pk
 from proteinkappa.datasets.dataset import load_dataset
+from proteinkappa.datasets.provenance import create_provenance
 from proteinkappa.datasets.splits import make_splits
 from proteinkappa.datasets.synthetic import draw_eye
 from proteinkappa.samples.groups import find_groups
@@ -225,15 +226,18 @@ def test_extra_samples_are_matched_by_label_name_and_by_side(eyes, tmp_path):
 def test_rows_that_initial_weights_trained_on_are_never_scored(own_eyes):
     dataset = load_images(own_eyes)
     train, valid = make_splits(dataset, valid_share=0.2).rows(0)
-    trained = {"trained_digests": dataset.digests[train].tolist()}
+    trained = {"provenance": create_provenance(dataset.decoded.records[train])}
+    everything = {"provenance": create_provenance(dataset.decoded.records)}
     assert make_splits(dataset, seed=3, **trained).rows(0)[1].tolist() == valid.tolist()
-    for options in ({"folds": 3}, {"valid_ids": [dataset.ids[train[0]]]}, {"trained_digests": dataset.digests}):
+    for options in ({"folds": 3}, {"valid_ids": [dataset.ids[train[0]]]}, everything):
         with pytest.raises(pk.InputError, match="would leak"):
             make_splits(dataset, **trained | options)
 
     cv2.imwrite(dataset.samples.files[10], cv2.imread(dataset.samples.files[0])[:, ::-1])
     table = pd.read_csv(own_eyes / "train.csv").assign(patient=np.arange(96) // 2)
-    splits = make_splits(load_images(own_eyes, table=table), folds=3, trained_digests=dataset.digests[:1])
+    splits = make_splits(
+        load_images(own_eyes, table=table), folds=3, provenance=create_provenance(dataset.decoded.records[:1])
+    )
     assert np.flatnonzero(splits.assigned < 0).tolist() == [0, 1, 10, 11]
 
 

@@ -44,5 +44,5 @@ def test_a_multilabel_predictor_exports(cells, cells_run, tmp_path):
 
 def test_another_programs_file_is_not_replaced(eyes_run, tmp_path):
     (tmp_path / "model.onnx").write_bytes(b"other")
-    with pytest.raises(pk.InputError, match="not replaced"):
+    with pytest.raises(pk.InputError, match="is not an earlier export as"):
         pk.export_onnx(eyes_run.predictor, tmp_path / "model.onnx")

@@ -1,5 +1,6 @@
 """No output replaces a file of another kind, and an unreadable image does not cost the submission."""
 
+import errno
 import json
 import os
 import shutil
@@ -83,9 +84,35 @@ def test_earlier_outputs_are_replaced(workspace, cli, monkeypatch):
     for data, row_count in [("eyes", 7), (RUNS / "test_images", 3), ("eyes", 7)]:
         assert cli("predict", "run", data, *flags)[0] == 0
         assert [len(pd.read_csv(path)) for path in flags[1::2]] == [row_count] * 3
-    shutil.copy("eyes/a.csv", "copy.csv")
+    pk.clear_cache()
     (workspace / "empty.csv").touch()
-    assert cli("predict", "run", "eyes", "--out", "copy.csv", "--scores", "empty.csv")[0] == 0
+    assert cli("predict", "run", "eyes", "--out", "eyes/a.csv", "--scores", "empty.csv")[0] == 0
+
+
+def test_a_table_with_a_submissions_header_and_ids_is_replaced_only_with_overwrite(workspace, cli):
+    assert cli("predict", "run", "eyes", "--out", "edited.csv")[0] == 0
+    expected = (workspace / "edited.csv").read_text()
+    for name in ("edited.csv", "reader_2.csv"):
+        pd.read_csv("edited.csv").assign(diagnosis=9).to_csv(name, index=False)
+        status, _, errors = cli("predict", "run", "eyes", "--out", name)
+        assert (status, "--overwrite" in errors, set(pd.read_csv(name).diagnosis)) == (1, True, {9})
+    assert cli("predict", "run", "eyes", "--out", "reader_2.csv", "--overwrite")[0] == 0
+    assert (workspace / "reader_2.csv").read_text() == expected
+
+
+def test_an_evaluation_keeps_an_edited_table_and_survives_a_full_disk(workspace, cli, monkeypatch):
+    def write_first_figure(figure, path):
+        if path.name != "scores-and-cutpoints.pdf":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("proteinkappa.reports.evaluation_files.save_figure", lambda _, path: path.write_text("figure"))
+    assert [cli("evaluate", "run", "--out", "paper")[0] for _ in range(2)] == [0, 0]
+    (workspace / "paper/label-issues.csv").write_text("reviewed")
+    before = snapshot(workspace)
+    assert "label-issues.csv exists" in cli("evaluate", "run", "--out", "paper")[2]
+    monkeypatch.setattr("proteinkappa.reports.evaluation_files.save_figure", write_first_figure)
+    assert "No space left" in cli("evaluate", RUNS / "second", "--out", "paper", "--overwrite")[2]
+    assert snapshot(workspace) == before
 
 
 def test_a_pipe_is_written_through(workspace, cli):

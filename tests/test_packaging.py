@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -48,7 +49,8 @@ def test_the_demo_runs_from_the_wheel(wheel, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("The data is synthetic") == 2
-    assert all(float(line.split(" (95%")[0].split()[-1]) > 0.7 for line in done.stdout.splitlines() if "95%" in line)
+    scores = re.findall(r"^(?:macro F1|quadratic kappa) ([\d.]+) \(95%", done.stdout, re.MULTILINE)
+    assert [float(score) > 0.7 for score in scores] == [True, True]
     assert len(list(tmp_path.glob("proteinkappa-demo/*-run/submission.csv"))) == 2
 
 

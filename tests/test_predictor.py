@@ -121,7 +121,7 @@ def test_a_newer_or_damaged_predictor_is_refused(eyes_run, tmp_path, damage, mes
     manifest, weights = directory / "predictor.json", next(directory.glob("*.safetensors"))
     saved = json.loads(manifest.read_text())
     texts = {
-        "newer": json.dumps(saved | {"format": 3}),
+        "newer": json.dumps(saved | {"format": saved["format"] + 1}),
         "edited": json.dumps(saved | {"members": []}),
         "truncated": "{",
         "list": "[]",

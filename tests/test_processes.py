@@ -1,80 +1,51 @@
 """Several devices, simulated by two processes on the CPU."""
 
+import json
+import os
 import subprocess
 from collections import Counter
+from functools import partial
 
 import pandas as pd
 import pytest
-from helpers import BIN, TINY, TINY_FLAGS
+from helpers import BIN, ROOT
 
 import proteinkappa as pk
 
 
-def torchrun(*arguments, **options):
-    command = [
-        BIN / "torchrun",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-        *map(str, arguments),
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-    assert done.returncode == 0, done.stderr
-    return done
+def test_a_fold_per_device_equals_one_after_another_and_reports_a_workers_error(eyes, tmp_path):
+    parent_id = os.getpid()
+
+    def build_learner(dls):
+        if os.getpid() != parent_id and dls.valid.items[0].id == failing_id:
+            raise pk.InputError("raised in a worker")
+        return pk.ordinal_learner(dls, "test_resnet", pretrained=False)
+
+    train = partial(pk.cross_validate, eyes, folds=3, epochs=1, size=32, learner_factory=build_learner, resume=True)
+    expected = pd.read_csv(train(tmp_path / "one").path / "oof.csv")
+    failing_id = expected.id_code[expected.fold == 2].iloc[0]  # The second job of the first worker
+    with pytest.raises(pk.InputError, match="raised in a worker"):
+        train(tmp_path / "two", devices=["cpu", "cpu"])
+    assert (tmp_path / "two/unfinished-run/fold-0/result.json").exists()
+    pd.testing.assert_frame_equal(pd.read_csv(train(tmp_path / "two").path / "oof.csv"), expected)
 
 
-def test_a_fold_per_device_equals_one_after_another(eyes, tmp_path):
-    runs = [
-        pk.cross_validate(eyes, tmp_path / str(count), 3, epochs=1, devices=["cpu"] * count, **TINY) for count in (1, 2)
-    ]
-    assert (runs[0].path / "oof.csv").read_text() == (runs[1].path / "oof.csv").read_text()
-    with pytest.raises(pk.InputError, match="no weights file"):
-        pk.cross_validate(eyes, tmp_path / "bad", 2, devices=["cpu", "cpu"], weights="nowhere")
+def test_torchrun_shares_the_work_and_gives_every_rank_the_same_weights(cells, eyes, tmp_path):
+    launcher = [BIN / "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    command = [*launcher, ROOT / "tests/distributed_script.py", cells, eyes]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=tmp_path)
+    assert (done.returncode, done.stdout.count("Wrote")) == (0, 1), done.stderr
 
+    run = pk.Run(tmp_path / "run")
+    assert pd.read_csv(run.path / "oof.csv").Id.tolist() == pd.read_csv(cells / "train.csv").Id.tolist()
+    assert [history[-1]["score"] for history in run.summary["history"]] == pytest.approx(run.summary["fold_scores"])
+    expected = run.predictor.predict(cells).to_scores()
+    pd.testing.assert_frame_equal(pd.read_csv(run.path / "test-scores.csv"), expected, atol=1e-5)
 
-def test_torchrun_scores_each_row_once_and_writes_once(cells, tmp_path):
-    flags = [
-        "--folds",
-        3,
-        "--recipe",
-        "reference",
-        "--epochs",
-        2,
-        "--bs",
-        8,
-        "--tta",
-        "none",
-        "--rule",
-        "fixed",
-        "--precision",
-        "fp32",
-        "--max-hours",
-        1,
-    ]
-    done = torchrun("--no-python", BIN / "proteinkappa", "train", cells, "--out", tmp_path, *flags, *TINY_FLAGS)
-    assert done.stdout.count("Wrote") == 1
-    assert pd.read_csv(tmp_path / "oof.csv").Id.tolist() == pd.read_csv(cells / "train.csv").Id.tolist()
-    summary = pk.Run(tmp_path).summary
-    assert [history[-1]["score"] for history in summary["history"]] == pytest.approx(summary["fold_scores"])
-
-
-def test_processes_share_one_model_and_count_each_row_once(eyes, tmp_path):
-    (tmp_path / "script.py").write_text(f"""
-import os, pathlib, torch, proteinkappa as pk
-from proteinkappa.training.distributed import create_distributed_callbacks, join_process_group
-join_process_group()
-dls = pk.ordinal_dls({str(eyes)!r}, size=32, bs=4, valid_ids=[f"tr{{row:05}}" for row in range(13)])
-learn = pk.ordinal_learner(dls, "test_resnet", pretrained=False)
-pk.fit_stages(learn, [pk.Stage(1)], seed=0, cbs=create_distributed_callbacks())
-weights = sum(weight.sum().item() for weight in learn.model.parameters())
-rows = learn.metrics[0].confusion.sum()
-pathlib.Path(os.environ["RANK"]).write_text(f"{{rows}} {{len(learn.recorder.lrs)}} {{weights}}")
-""")
-    torchrun("script.py", cwd=tmp_path)
-    assert (tmp_path / "0").read_text() == (tmp_path / "1").read_text()
-    assert (tmp_path / "0").read_text().split()[:2] == ["13", str(83 // 2 // 4)]
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert [first.pop("test_row_count"), second.pop("test_row_count")] == [4, 3]
+    assert first == second
+    assert (len(first["factory"]), first["overflow"]["counts"]) == (2, [13, 83 // 2 // 4])
 
 
 def test_shards_of_an_epoch_do_not_overlap(eyes):

@@ -9,7 +9,9 @@ from fastai.callback.tracker import SaveModelCallback
 from helpers import TINY
 
 import proteinkappa as pk
+from proteinkappa.runs.planning import plan_run
 
+pytestmark = pytest.mark.usefixtures("skip_report")
 SELECTION_NOTE = "The epoch was selected"
 
 
@@ -21,7 +23,7 @@ def test_only_an_inferred_image_kind_is_a_warning(eyes, tmp_path, caplog):
     pk.ordinal_dls(eyes, size=32, bs=8, image_kind="fundus")
     assert "Image kind" not in caplog.text
     pk.ordinal_dls(eyes, size=32, bs=8)
-    pk.train(eyes, tmp_path, epochs=1, **TINY)
+    plan_run(eyes, tmp_path, TINY)
     assert caplog.text.count("Image kind: fundus") == 2
 
 
@@ -41,8 +43,11 @@ def test_a_predictors_default_views_follow_the_augmentation(eyes, augment, expec
     ],
 )
 def test_a_runs_views_follow_the_augmentation_unless_given(eyes, tmp_path, options, expected):
-    run = pk.train(eyes, tmp_path, epochs=1, **options, **TINY)
-    assert run.summary["settings"]["tta"] == run.predictor.members[0].tta == expected
+    assert plan_run(eyes, tmp_path, options | TINY)[0].tta == expected
+
+
+def test_the_summary_has_the_views_of_the_predictor(eyes_run):
+    assert eyes_run.summary["settings"]["tta"] == eyes_run.predictor.members[0].tta == "half_turn"
 
 
 @pytest.mark.parametrize("options", [{}, {"lr": 2e-3}, {"spread": (0.2, 0.5, 2)}])
@@ -77,9 +82,8 @@ def test_continued_and_compared_runs_report_a_selected_epoch(eyes, tmp_path, cap
     assert caplog.text.count(SELECTION_NOTE) == 2
 
 
-@pytest.mark.usefixtures("skip_report")
 def test_training_in_python_warns_of_images_without_labels(own_eyes, tmp_path, caplog):
     table = pd.read_csv(own_eyes / "train.csv", dtype=str)
     table[3:].to_csv(own_eyes / "train.csv", index=False)
-    pk.train(own_eyes, tmp_path / "run", epochs=1, **TINY)
+    plan_run(own_eyes, tmp_path / "run", TINY)
     assert "3 images" in caplog.text

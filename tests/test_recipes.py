@@ -8,9 +8,13 @@ from helpers import TINY, TINY_FLAGS
 
 import proteinkappa as pk
 from proteinkappa.loaders.augment import AUGMENTATIONS, Augmentation, augment
+from proteinkappa.runs import fold_training
+from proteinkappa.runs.planning import choose_refit, plan_run
 from proteinkappa.runs.recipes import choose_recipe
 from proteinkappa.samples.hpa import HPA_LEADERBOARD_SHARES, HPA_MEAN
 from proteinkappa.training.history import HistoryCallback
+
+pytestmark = pytest.mark.usefixtures("skip_report")
 
 
 def test_protein_reference_applies_hpa_constants(own_cells, tmp_path, cli):
@@ -30,28 +34,75 @@ def test_protein_reference_applies_hpa_constants(own_cells, tmp_path, cli):
     assert (run.predictor.members[0].normalisation.mean, run.predictor.rule.method) == (HPA_MEAN, "soft_f1_cv")
 
 
+def describe_run(run, learn):
+    """What the options under test became, read from the learner that trained and from the saved predictor."""
+    predictor, loader = run.predictor, learn.dls.train
+    (member, *_), augment = predictor.members, next(each for each in loader.after_batch.fs if hasattr(each, "settings"))
+    return {
+        "loss": type(learn.loss_func),
+        "rule": predictor.rule.method,
+        "tta": member.tta,
+        "cache": loader.reader.store.cache,
+        "epoch_count": len(run.summary["history"][0]),
+        "mixup": hasattr(learn, "device_mix_up") and learn.device_mix_up.concentration,
+        "average": hasattr(learn, "weight_averaging") and learn.weight_averaging.decay,
+        **{name: getattr(loader, name) for name in ("sampling", "oversample")},
+        **{name: getattr(member.model.spec, name) for name in ("pool", "head", "hidden")},
+        **{name: getattr(augment.settings, name) for name in ("cutout", "flip")},
+    }
+
+
 @pytest.mark.parametrize(
-    ("job", "flags"),
+    ("job", "flags", "expected"),
     [
-        ("cells", "--recipe reference"),
-        ("cells", "--recipe accurate --loss focal_lovasz --pool avgmax --mixup 0.4 --cache memory"),
-        ("cells", "--loss asymmetric --pool gem --oversample nucleus=3 --augment cutout=3,flip=false --rule exact"),
-        ("eyes", "--recipe reference --sampling balanced --cache none"),
-        ("eyes", "--recipe reference --head bounded --kappa-epochs 1"),
-        ("eyes", "--recipe reference --loss cross_entropy_kappa --rule moments"),
-        ("eyes", "--recipe accurate --head cumulative --average 0.9 --mixup 0.4"),
+        (
+            "cells",
+            "--recipe accurate --valid-share 0.2 --loss focal_lovasz --pool avgmax --mixup 0.4 --cache memory",
+            {"loss": pk.FocalLovaszLoss, "pool": "avgmax", "mixup": 0.4, "cache": "memory", "tta": "dihedral"},
+        ),
+        (
+            "cells",
+            "--loss asymmetric --pool gem --oversample nucleus=3 --augment cutout=3,flip=false --rule exact",
+            {"loss": pk.AsymmetricLoss, "pool": "gem", "oversample": {"nucleus": 3}, "cutout": 3, "flip": False}
+            | {"rule": "exact"},
+        ),
+        (
+            "eyes",
+            "--recipe reference --sampling balanced --cache none",
+            {"loss": pk.KappaLoss, "head": "softmax", "rule": "argmax", "sampling": "balanced", "cache": "none"},
+        ),
+        (
+            "eyes",
+            "--recipe reference --head bounded --kappa-epochs 1",
+            {"loss": pk.GradeRegressionLoss, "head": "bounded", "rule": "round", "epoch_count": 3},
+        ),
+        (
+            "eyes",
+            "--recipe reference --loss cross_entropy_kappa --rule moments",
+            {"loss": pk.CrossEntropyKappaLoss, "rule": "moments", "tta": "none"},
+        ),
+        (
+            "eyes",
+            "--recipe accurate --valid-share 0.2 --head cumulative --average 0.9 --mixup 0.4",
+            {"loss": pk.GradeCrossEntropy, "head": "cumulative", "average": 0.9, "mixup": 0.4},
+        ),
     ],
 )
-def test_options_reach_the_saved_predictor(request, job, flags, tmp_path, cli):
-    data = request.getfixturevalue(job)
+def test_options_reach_the_learner_and_the_saved_predictor(request, job, flags, expected, tmp_path, cli, monkeypatch):
+    data, learners, create = request.getfixturevalue(job), [], fold_training.create_fold_learner
+    monkeypatch.setattr(
+        fold_training, "create_fold_learner", lambda *args: learners.append(create(*args)) or learners[0]
+    )
     status, _, errors = cli("train", data, "--out", tmp_path / "run", "--epochs", 2, *flags.split(), *TINY_FLAGS)
     assert status == 0, errors
+    actual = describe_run(pk.Run(tmp_path / "run"), *learners)
+    assert {name: actual[name] for name in expected} == expected
     assert cli("predict", tmp_path / "run", data, "--out", tmp_path / "again.csv")[0] == 0
     assert (tmp_path / "again.csv").read_text() == (tmp_path / "run/submission.csv").read_text()
 
 
 @pytest.mark.parametrize(
-    ("columns", "options", "member_count"),
+    ("columns", "options", "fold_count"),
     [
         ({}, {}, 5),
         ({}, {"folds": 2}, 2),
@@ -62,23 +113,22 @@ def test_options_reach_the_saved_predictor(request, job, flags, tmp_path, cli):
         ({"is_valid": np.arange(96) < 20}, {}, 1),
     ],
 )
-def test_accurate_cross_validates_unless_the_split_is_given(eyes, tmp_path, columns, options, member_count):
+def test_accurate_cross_validates_unless_the_split_is_given(eyes, tmp_path, columns, options, fold_count):
     table = pd.read_csv(eyes / "train.csv").assign(**columns)
-    run = pk.train(eyes, tmp_path, table=table, recipe="accurate", epochs=1, **options, **TINY)
-    assert len(run.predictor.members) == member_count
+    assert len(plan_run(eyes, tmp_path, {"table": table, "recipe": "accurate", **options, **TINY})[1]) == fold_count
 
 
 @pytest.mark.parametrize(
-    ("site_count", "flags", "is_refitted"),
-    [(3, "", True), (3, "--no-refit", False), (3, "--valid-share 0.3", False), (24, "", False)],
+    ("site_count", "options", "is_refitted"),
+    [(3, {}, True), (3, {"refit": False}, False), (3, {"valid_share": 0.3}, False), (24, {}, False)],
 )
-def test_few_groups_are_refitted_by_default(own_eyes, tmp_path, cli, site_count, flags, is_refitted):
-    table = pd.read_csv(own_eyes / "train.csv").assign(site=np.arange(96) % site_count)
-    table.to_csv(own_eyes / "train.csv", index=False)
-    cli("train", own_eyes, "--out", tmp_path / "run", "--group", "site", "--epochs", 1, *flags.split(), *TINY_FLAGS)
-    run = pk.Run(tmp_path / "run")
-    assert len(run.predictor.members[0].training_digests) == 96 - run.summary["rows"] * (not is_refitted)
-    assert run.summary["settings"]["refit"] == is_refitted
+def test_few_groups_are_refitted_by_default(eyes, tmp_path, site_count, options, is_refitted):
+    table = pd.read_csv(eyes / "train.csv").assign(site=np.arange(96) % site_count)
+    options = {"table": table, "group": "site", "epochs": 1, **options, **TINY}
+    assert choose_refit(plan_run(eyes, tmp_path, options)[1], options) == is_refitted
+    if is_refitted:
+        run = pk.train(eyes, tmp_path, **options)
+        assert (len(run.predictor.members[0].provenance.digests), run.summary["settings"]["refit"]) == (96, True)
 
 
 @pytest.mark.parametrize(("enlarge", "size"), [(1, 40), (1.5, 40), (2, 64), (0.5, 32), (9, 100)])
@@ -117,6 +167,10 @@ def test_enlarged_size_is_a_multiple_of_the_backbone_stride(tmp_path, enlarge, s
 def test_invalid_option_prints_one_error(eyes, tmp_path, cli, flags):
     status, _, errors = cli("train", eyes, "--out", tmp_path, *TINY_FLAGS, *flags.split())
     assert (status, errors.count("Error: ")) == (1, 1)
+    option, value = flags.removeprefix("--").split()
+    assert any(
+        text in errors.partition("Error: ")[2] for text in (option, option.replace("-", "_"), value.split("=")[0])
+    )
     assert not (tmp_path / "summary.json").exists()
 
 

@@ -57,9 +57,23 @@ def test_ten_correct_rows_give_a_wide_interval():
         assert estimate.low < 0.85
 
 
-def test_single_group_resamples_rows():
+def test_one_group_gives_the_whole_range():
     predicted, actual = np.random.default_rng(0).integers(3, size=(2, 50))
-    assert pk.estimate_kappa(predicted, actual, groups=["site"] * 50) == pk.estimate_kappa(predicted, actual)
+    estimate = pk.estimate_kappa(predicted, actual, groups=["site"] * 50)
+    assert (estimate.value, estimate.low, estimate.high) == (pytest.approx(pk.kappa(predicted, actual)), -1, 1)
+    estimate = pk.estimate_f1(np.eye(3)[predicted], np.eye(3)[actual], groups=["site"] * 50)
+    assert (estimate.low, estimate.high) == (0, 1)
+
+
+@pytest.mark.parametrize("other_predictions", ["random", "correct", "highest"])
+def test_kappa_interval_covers_when_nine_predictions_in_ten_are_equal(other_predictions):
+    rng = np.random.default_rng(0)
+    grades = rng.choice(5, 90_000, p=[0.49, 0.1, 0.27, 0.05, 0.09])
+    others = rng.integers(5, size=len(grades)) if other_predictions == "random" else grades
+    ranks = grades + rng.normal(0, 0.8, len(grades)) if other_predictions == "highest" else rng.random(len(grades))
+    predicted = np.where(ranks > np.quantile(ranks, 0.9), others, 0)
+    estimates = list(map(pk.estimate_kappa, predicted.reshape(-1, 30)[:400], grades.reshape(-1, 30)[:400]))
+    assert compute_coverage(estimates, pk.kappa(predicted, grades)) >= 0.93
 
 
 @pytest.mark.parametrize(("discordant_count", "is_significant"), [(0, False), (2, False), (20, True)])

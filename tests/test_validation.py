@@ -115,6 +115,27 @@ def test_group_and_fold_columns_are_followed(own_eyes, tmp_path, caplog):
     assert "row of their group in training" in caplog.text
 
 
+@pytest.mark.parametrize(("slide_count", "expected"), [(3, 1), (4, 2), (8, 2), (16, 3), (48, 5)])
+def test_the_default_split_validates_several_groups(eyes, slide_count, expected):
+    table = pd.read_csv(eyes / "train.csv").assign(slide=np.arange(96) % slide_count)
+    valid = table.id_code.isin(get_ids(pk.ordinal_dls(eyes, table=table, size=32, group="slide").valid_ds))
+    assert expected <= table.slide[valid].nunique() <= expected + (slide_count > 8)
+
+
+def test_one_validation_group_has_no_interval(eyes):
+    table = pd.read_csv(eyes / "train.csv").assign(slide=np.arange(96) // 24)
+    dls = pk.ordinal_dls(eyes, table=table, size=32, group="slide", valid_ids=table.id_code[:24].tolist())
+    score = pk.fit_predictor(pk.ordinal_learner(dls, "test_resnet", pretrained=False)).score
+    assert (score.low, score.high) == (-1, 1)
+
+
+def test_a_split_that_duplicates_prevent_names_their_option(own_eyes):
+    for path in (own_eyes / "train_images").glob("tr*[1-9].png"):
+        shutil.copy(own_eyes / "train_images/tr00000.png", path)
+    with pytest.raises(pk.InputError, match="duplicates=False"):
+        pk.ordinal_dls(own_eyes, size=32, folds=12)
+
+
 def test_given_id_lists(eyes, tmp_path):
     (tmp_path / "valid.txt").write_text("tr00001,tr00002")
     (tmp_path / "train.txt").write_text("tr00003, tr00004, tr00005\n")

@@ -25,12 +25,30 @@ jobs:
         with:
           path: _docs
 
+  platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version-file: .python-version
+      - run: python -m pip install .
+      - run: proteinkappa demo
+      - run: proteinkappa predict proteinkappa-demo/cells-run proteinkappa-demo/cells --out submission.csv
+
   environments:
     runs-on: ubuntu-latest
     strategy:
       fail-fast: false
       matrix:
-        target: [kaggle, latest]
+        target: ${{ fromJSON(github.event_name == 'schedule' && '["kaggle", "latest"]' || '["kaggle"]') }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

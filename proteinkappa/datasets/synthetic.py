@@ -124,7 +124,7 @@ def make_rgby(path: PathLike, n_train: int = 600, n_test: int = 100, *, size: in
 
     Examples
     --------
-    >>> samples = load_samples(make_rgby("cells", n_train=100))  # doctest: +SKIP
+    >>> samples = load_samples(make_rgby("cells", n_train=100))
     """
     rng, names, prevalences = np.random.default_rng(seed), list(STRUCTURES), np.array(list(STRUCTURES.values()))
 
@@ -160,7 +160,7 @@ def make_graded(path: PathLike, n_train: int = 600, n_test: int = 100, *, size: 
 
     Examples
     --------
-    >>> samples = load_samples(make_graded("eyes", n_train=100))  # doctest: +SKIP
+    >>> samples = load_samples(make_graded("eyes", n_train=100))
     """
     rng = np.random.default_rng(seed)
 

@@ -54,8 +54,7 @@ def compare_runs(run_a: PathLike, run_b: PathLike) -> Estimate:
 
     Examples
     --------
-    >>> compare_runs("runs/convnext", "runs/resnet").low > 0  # doctest: +SKIP
-    True
+    >>> compare_runs("runs/convnext", "runs/resnet").low > 0
     """
     first, second = Run(run_a).validation, Run(run_b).validation
     difference, row_count = estimate_paired_difference(first, second)
@@ -93,7 +92,7 @@ def tabulate_runs(runs: Sequence[PathLike]) -> pd.DataFrame:
 
     Examples
     --------
-    >>> tabulate_runs(["runs/convnext", "runs/resnet"]).loc["arch"]  # doctest: +SKIP
+    >>> tabulate_runs(["runs/convnext", "runs/resnet"]).loc["arch"]
     """
     named = _name_runs(runs)
     _warn_about_epoch_selection(runs)

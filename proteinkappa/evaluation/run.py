@@ -73,8 +73,8 @@ class Run:
 
     Examples
     --------
-    >>> run = Run("runs/baseline")  # doctest: +SKIP
-    >>> run.score.value, run.summary["settings"]["lr"]  # doctest: +SKIP
+    >>> run = Run("runs/baseline")
+    >>> run.score.value, run.summary["settings"]["lr"]
     """
 
     def __init__(self, path: PathLike, **code: Unpack[CustomCodeOptions]) -> None:

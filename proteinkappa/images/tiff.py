@@ -142,10 +142,10 @@ def _list_set_files(tiff: tifffile.TiffFile) -> list[Path]:
     return [Path(tiff.filehandle.dirname, name) for name in names] if len(names) > 1 else []
 
 
-def list_ome_set(path: str) -> list[Path]:
+def list_ome_set(path: str) -> list[str]:
     "The files of the OME set that `path` belongs to; empty for any other file, or an unreadable one."
     with suppress(Exception), tifffile.TiffFile(path) as tiff:  # A damaged file raises many types
-        return _list_set_files(tiff)
+        return list(map(str, _list_set_files(tiff)))
     return []
 
 

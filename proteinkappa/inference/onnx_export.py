@@ -147,8 +147,8 @@ def export_onnx(predictor: Predictor, path: PathLike, *, overwrite: bool = False
 
     Examples
     --------
-    >>> pk.export_onnx(pk.load_predictor("run"), "model.onnx")  # doctest: +SKIP
-    >>> pk.load_predictor("model.onnx").predict("photo.jpg")  # doctest: +SKIP
+    >>> pk.export_onnx(pk.load_predictor("run"), "model.onnx")
+    >>> pk.load_predictor("model.onnx").predict("photo.jpg")
     """
     path, members = Path(path), [member for member in predictor.members if isinstance(member, TorchMember)]
     if not find_spec("onnxscript"):

@@ -75,8 +75,8 @@ class Predictor:
 
     Examples
     --------
-    >>> predictions = load_predictor("run").predict("data")  # doctest: +SKIP
-    >>> predictions.write_submission("submission.csv")  # doctest: +SKIP
+    >>> predictions = load_predictor("run").predict("data")
+    >>> predictions.write_submission("submission.csv")
     """
 
     members: Sequence[Member]
@@ -245,8 +245,8 @@ def load_predictor(path: PathLike, **options: Unpack[CustomCodeOptions]) -> Pred
 
     Examples
     --------
-    >>> load_predictor("run").predict("photo.jpg").labels  # doctest: +SKIP
-    >>> load_predictor("run", model_factory=lambda: MyNet(28))  # doctest: +SKIP
+    >>> load_predictor("run").predict("photo.jpg").labels
+    >>> load_predictor("custom_run", model_factory=lambda: MyNet(6))
     """
     if Path(path).suffix == ".onnx":
         manifest = read_onnx_manifest(path)

@@ -61,7 +61,7 @@ def RGBYBlock(
 
     Examples
     --------
-    >>> DataBlock((pk.RGBYBlock(128), MultiCategoryBlock), get_x=get_x, get_y=get_y)  # doctest: +SKIP
+    >>> DataBlock((pk.RGBYBlock(128), MultiCategoryBlock), get_x=get_x, get_y=get_y)
     """
     store = ImageStore(
         ImageSpec(size, 4, uniform_reduction=True, apply_display_palette=False), **apply_defaults(options, CacheOptions)
@@ -85,7 +85,7 @@ def PhotoBlock(size: int = 224, **options: Unpack[PhotoBlockOptions]) -> Transfo
 
     Examples
     --------
-    >>> DataBlock((pk.PhotoBlock(224), pk.GradeBlock), get_x=get_x, get_y=get_y)  # doctest: +SKIP
+    >>> DataBlock((pk.PhotoBlock(224), pk.GradeBlock), get_x=get_x, get_y=get_y)
     """
     store = ImageStore(
         ImageSpec(size, 3, photo=True, uniform_reduction=True, apply_display_palette=False),
@@ -157,6 +157,6 @@ def GradeBlock(grades: Sequence[object] | int | None = None) -> TransformBlock:
 
     Examples
     --------
-    >>> DataBlock((pk.PhotoBlock, pk.GradeBlock(["mild", "severe"])), get_x=get_x, get_y=get_y)  # doctest: +SKIP
+    >>> DataBlock((pk.PhotoBlock, pk.GradeBlock(["mild", "severe"])), get_x=get_x, get_y=get_y)
     """
     return TransformBlock(type_tfms=[EncodeGrade(range(grades) if isinstance(grades, int) else grades)])

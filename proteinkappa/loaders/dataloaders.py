@@ -79,7 +79,7 @@ def rgby_datablock(size: int = 256, **options: Unpack[LoaderOptions]) -> DataBlo
 
     Examples
     --------
-    >>> dls = pk.rgby_datablock(128, group="plate").dataloaders("hpa", bs=32)  # doctest: +SKIP
+    >>> dls = pk.rgby_datablock(128, group="plate").dataloaders("hpa", bs=32)
     """
     return create_datablock(options, partial(_load_rows, size=size, options={**options, "task": "multilabel"}))
 
@@ -117,7 +117,7 @@ def rgby_dls(
 
     Examples
     --------
-    >>> dls = pk.rgby_dls("hpa", size=256, fold=0, folds=5)  # doctest: +SKIP
+    >>> dls = pk.rgby_dls("hpa", size=256, fold=0, folds=5)
     """
     return rgby_datablock(size, **options).dataloaders(
         data, bs=bs, num_workers=num_workers, device=select_device(device)
@@ -140,7 +140,7 @@ def ordinal_datablock(size: int = 224, **options: Unpack[LoaderOptions]) -> Data
 
     Examples
     --------
-    >>> dls = pk.ordinal_datablock(224).dataloaders("aptos", bs=32)  # doctest: +SKIP
+    >>> dls = pk.ordinal_datablock(224).dataloaders("aptos", bs=32)
     """
     return create_datablock(options, partial(_load_rows, size=size, options={**options, "task": "ordinal"}))
 
@@ -178,7 +178,7 @@ def ordinal_dls(
 
     Examples
     --------
-    >>> dls = pk.ordinal_dls("aptos", size=224, batch_tfms=RandomErasing())  # doctest: +SKIP
+    >>> dls = pk.ordinal_dls("aptos", size=224, batch_tfms=RandomErasing())
     """
     return ordinal_datablock(size, **options).dataloaders(
         data, bs=bs, num_workers=num_workers, device=select_device(device)

@@ -66,13 +66,14 @@ class Network(nn.Module):
             return patches.unflatten(1, (round(patches.shape[1] ** 0.5), -1)).permute(0, 3, 1, 2)
         return features.permute(0, 3, 1, 2) if getattr(self.body, "output_fmt", None) == "NHWC" else features
 
-    def forward_head(self, features: Tensor) -> Tensor:
-        "The outputs for the backbone's features, in full precision."
-        device_type = features.device.type
+    def forward_head(self, features: Any) -> Tensor:
+        "The outputs for the backbone's features, in full precision. A backbone with branches gives a list of them."
+        features = [each.float() for each in features] if isinstance(features, list) else features.float()
+        device_type = (features[0] if isinstance(features, list) else features).device.type
         with torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext():
             if self.spec.pool == "body":
-                return self.head(self.body.forward_head(features.float()))
-            return self.head(self.pool(self.as_feature_map(features.float())))
+                return self.head(self.body.forward_head(features))
+            return self.head(self.pool(self.as_feature_map(features)))
 
     def forward_features(self, images: Tensor) -> Any:
         "The backbone's features."
@@ -120,8 +121,8 @@ def create_working_network(spec: ModelSpec, weights: Path | None = None, *, drop
     if isinstance(cause, InputError):
         raise cause
     raise InputError(
-        f"`arch` {spec.arch!r} does not run with {spec.n_channels} channels, `pool` {spec.pool!r} and "
-        f"`drop_path` {drop_path} at any size ({type(cause).__name__}: {cause})."
+        f"`arch` {spec.arch!r} does not run with {spec.n_channels} channels and `pool` {spec.pool!r} "
+        f"at any size ({type(cause).__name__}: {cause})."
     ) from cause
 
 # %% ../../nbs/api/models/network.ipynb #0381e66b

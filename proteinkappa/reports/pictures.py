@@ -60,7 +60,7 @@ def plot_worst_errors(predictor: Predictor | PathLike, count: int = 8) -> Figure
 
     Examples
     --------
-    >>> plot_worst_errors(fit_predictor(learn), 4).savefig("errors.png")  # doctest: +SKIP
+    >>> plot_worst_errors(fit_predictor(learn), 4).savefig("errors.png")
     """
     if not isinstance(predictor, Predictor):
         predictor = replace(Run(predictor).predictor, validation=Run(predictor).validation)
@@ -97,7 +97,7 @@ def plot_activation(predictor: Predictor, image: Any, label: object = None) -> F
 
     Examples
     --------
-    >>> plot_activation(load_predictor("run"), "test/cell_01", "nucleus")  # doctest: +SKIP
+    >>> plot_activation(load_predictor("cell_run"), "hpa/test/te00000", "nucleus")
     """
     from proteinkappa.inference.activation import (
         compute_activation_map,  # It imports torch, which a report does not need

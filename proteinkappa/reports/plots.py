@@ -143,7 +143,7 @@ def plot_shares(decisions: ArrayLike, targets: ArrayLike, names: Sequence[str] |
 
     Examples
     --------
-    >>> pk.plot_shares(rule.predict(test_probs), train_targets)
+    >>> pk.plot_shares(pk.fit_thresholds(probs, targets).predict(test_probs), train_targets)
     """
     predicted, actual = as_indicator(decisions).mean(0)[:100], as_indicator(targets).mean(0)[:100]
     figure, positions = create_figure(6, 1 + 0.28 * len(actual)), np.arange(len(actual))
@@ -172,7 +172,7 @@ def plot_confusion(predicted: ArrayLike, actual: ArrayLike, names: Sequence[str]
 
     Examples
     --------
-    >>> pk.plot_confusion(rule.predict(scores), grades)
+    >>> pk.plot_confusion(pk.fit_cutpoints(scores, grades).predict(scores), grades)
     """
     predicted, actual = as_grades(predicted), as_grades(actual)
     counts = compute_confusion_matrix(
@@ -259,7 +259,7 @@ def plot_reliability(probabilities: ArrayLike, targets: ArrayLike, names: Sequen
 
     Examples
     --------
-    >>> plot_reliability(predictions.probabilities, grades)
+    >>> pk.plot_reliability(probs, targets)
     """
     labels = _format_names(names, np.shape(probabilities)[1])
     labels = labels if np.ndim(targets) == 2 else [f"≥ {label}" for label in labels[1:]]

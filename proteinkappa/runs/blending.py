@@ -147,7 +147,7 @@ def blend(runs: Sequence[PathLike], out: PathLike, **options: Unpack[BlendFuncti
 
     Examples
     --------
-    >>> blend(["runs/convnext", "runs/resnet"], "runs/both", weights=[2, 1]).score  # doctest: +SKIP
+    >>> blend(["runs/convnext", "runs/resnet"], "runs/both", weights=[2, 1]).score
     """
     given, directory = apply_defaults(options, BlendOptions), RunDirectory(Path(out).expanduser())
     code = select_options(options, CustomCodeOptions)

@@ -73,8 +73,8 @@ def evaluate_predictor(
 
     Examples
     --------
-    >>> evaluation = evaluate_predictor("run", "other_hospital", out="paper")  # doctest: +SKIP
-    >>> evaluation.boundaries[["grade", "auc", "sensitivity", "specificity"]]  # doctest: +SKIP
+    >>> evaluation = evaluate_predictor("run", "other_hospital", out="paper")
+    >>> evaluation.boundaries[["grade", "auc", "sensitivity", "specificity"]]
     """
     out, overwrite = options.get("out"), options.get("overwrite", False)
     if out is not None:

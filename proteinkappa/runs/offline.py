@@ -94,7 +94,7 @@ def gather_offline(folder: PathLike, archs: Sequence[str] | None = None, *, pyth
 
     Examples
     --------
-    >>> pk.gather_offline("proteinkappa-offline", ["resnet34"])  # doctest: +SKIP
+    >>> pk.gather_offline("proteinkappa-offline", ["resnet34"])
     """
     folder = Path(folder)
     for arch in archs or {recipe.arch for recipe in RECIPES["fast"].values()}:

@@ -108,8 +108,8 @@ def train(data: Data, out: PathLike, **options: Unpack[TrainOptions]) -> Run:
 
     Examples
     --------
-    >>> run = pk.train("aptos", "run", recipe="accurate", max_hours=8)  # doctest: +SKIP
-    >>> run.predictor.predict("aptos").write_submission("submission.csv")  # doctest: +SKIP
+    >>> run = pk.train("aptos", "runs/accurate", recipe="accurate", max_hours=8)
+    >>> run.predictor.predict("aptos").write_submission("submission.csv")
     """
     start_time, directory, resolved = (
         time.time(),
@@ -147,6 +147,6 @@ def cross_validate(data: Data, out: PathLike, folds: int = 5, **options: Unpack[
 
     Examples
     --------
-    >>> run = pk.cross_validate("hpa", "run", folds=5, learner_factory=build_learner)  # doctest: +SKIP
+    >>> run = pk.cross_validate("hpa", "runs/custom", folds=5, learner_factory=build_learner)
     """
     return train(data, out, **{**options, "folds": folds})

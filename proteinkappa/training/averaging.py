@@ -25,7 +25,7 @@ class WeightAveraging(Callback):
 
     Examples
     --------
-    >>> learn.fit_one_cycle(10, cbs=pk.WeightAveraging(0.99))  # doctest: +SKIP
+    >>> learn.fit_one_cycle(10, cbs=pk.WeightAveraging(0.99))
     """
 
     order = 52

@@ -75,7 +75,7 @@ class MultiLabelFocalLoss(MultiLabelLoss):
 
     Examples
     --------
-    >>> learn = pk.rgby_learner(dls, loss_func=pk.MultiLabelFocalLoss(gamma=1))  # doctest: +SKIP
+    >>> learn = pk.rgby_learner(dls, loss_func=pk.MultiLabelFocalLoss(gamma=1))
     """
 
     def __init__(self, gamma: float = 2, *, reduction: str = "mean") -> None:
@@ -105,7 +105,7 @@ class AsymmetricLoss(MultiLabelLoss):
 
     Examples
     --------
-    >>> learn = pk.rgby_learner(dls, loss_func=pk.AsymmetricLoss())  # doctest: +SKIP
+    >>> learn = pk.rgby_learner(dls, loss_func=pk.AsymmetricLoss())
     """
 
     def __init__(
@@ -128,7 +128,7 @@ class LovaszLoss(MultiLabelLoss):
 
     Examples
     --------
-    >>> learn = pk.rgby_learner(dls, loss_func=pk.LovaszLoss())  # doctest: +SKIP
+    >>> learn = pk.rgby_learner(dls, loss_func=pk.LovaszLoss())
     """
 
     def compute_row_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -170,7 +170,7 @@ class GradeRegressionLoss(GradeLoss):
 
     Examples
     --------
-    >>> learn = pk.ordinal_learner(dls, loss_func=pk.GradeRegressionLoss(squared=True))  # doctest: +SKIP
+    >>> learn = pk.ordinal_learner(dls, loss_func=pk.GradeRegressionLoss(squared=True))
     """
 
     def __init__(self, *, squared: bool = False, reduction: str = "mean") -> None:
@@ -205,7 +205,7 @@ class GradeCrossEntropy(GradeLoss):
 
     Examples
     --------
-    >>> learn = pk.ordinal_learner(dls, loss_func=pk.GradeCrossEntropy())  # doctest: +SKIP
+    >>> learn = pk.ordinal_learner(dls, loss_func=pk.GradeCrossEntropy())
     """
 
     head = "softmax"
@@ -237,7 +237,7 @@ class KappaLoss(GradeLoss):
 
     Examples
     --------
-    >>> learn = pk.ordinal_learner(dls, loss_func=pk.KappaLoss(5))  # doctest: +SKIP
+    >>> learn = pk.ordinal_learner(dls, loss_func=pk.KappaLoss(5))
     """
 
     head = "softmax"
@@ -276,7 +276,7 @@ class FocalLovaszLoss(MultiLabelFocalLoss):
 
     Examples
     --------
-    >>> learn = pk.rgby_learner(dls, loss_func=pk.FocalLovaszLoss())  # doctest: +SKIP
+    >>> learn = pk.rgby_learner(dls, loss_func=pk.FocalLovaszLoss())
     """
 
     def compute_row_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -297,7 +297,7 @@ class CrossEntropyKappaLoss(KappaLoss):
 
     Examples
     --------
-    >>> learn = pk.ordinal_learner(dls, loss_func=pk.CrossEntropyKappaLoss(5))  # doctest: +SKIP
+    >>> learn = pk.ordinal_learner(dls, loss_func=pk.CrossEntropyKappaLoss(5))
     """
 
     def compute_row_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class MacroF1(_MultiLabelMetric):
 
     Examples
     --------
-    >>> learn = pk.rgby_learner(dls, metrics=[pk.MacroF1()])  # doctest: +SKIP
+    >>> learn = pk.rgby_learner(dls, metrics=[pk.MacroF1()])
     """
 
     @property
@@ -88,7 +88,7 @@ class MicroF1(_MultiLabelMetric):
 
     Examples
     --------
-    >>> learn = pk.rgby_learner(dls, metrics=[pk.MicroF1()])  # doctest: +SKIP
+    >>> learn = pk.rgby_learner(dls, metrics=[pk.MicroF1()])
     """
 
     def compute(self) -> Any:
@@ -107,7 +107,7 @@ class MultiLabelAccuracy(_MultiLabelMetric):
 
     Examples
     --------
-    >>> learn = pk.rgby_learner(dls, metrics=[pk.MultiLabelAccuracy()])  # doctest: +SKIP
+    >>> learn = pk.rgby_learner(dls, metrics=[pk.MultiLabelAccuracy()])
     """
 
     def compute(self) -> Any:
@@ -143,7 +143,7 @@ class QuadraticKappa(_OrdinalMetric):
 
     Examples
     --------
-    >>> learn = pk.ordinal_learner(dls, metrics=[pk.QuadraticKappa()])  # doctest: +SKIP
+    >>> learn = pk.ordinal_learner(dls, metrics=[pk.QuadraticKappa()])
     """
 
     def compute(self) -> Any:
@@ -162,7 +162,7 @@ class GradeAccuracy(_OrdinalMetric):
 
     Examples
     --------
-    >>> learn = pk.ordinal_learner(dls, metrics=[pk.GradeAccuracy()])  # doctest: +SKIP
+    >>> learn = pk.ordinal_learner(dls, metrics=[pk.GradeAccuracy()])
     """
 
     def compute(self) -> Any:

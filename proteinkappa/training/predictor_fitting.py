@@ -205,8 +205,8 @@ def fit_predictor(learn: Any, *, tta: TTAName | None = None, rule: str | None = 
 
     Examples
     --------
-    >>> predictor = pk.fit_predictor(learn)  # doctest: +SKIP
-    >>> predictor.save("model")  # doctest: +SKIP
+    >>> predictor = pk.fit_predictor(learn)
+    >>> predictor.save("model")
     """
     known = {*signature(fit_thresholds).parameters, *signature(fit_cutpoints).parameters, "tta", "rule"}
     if unknown := sorted(rule_options.keys() - known):

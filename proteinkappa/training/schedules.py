@@ -48,7 +48,7 @@ def plot_schedule(stages: Sequence[Stage]) -> Figure:
 
     Examples
     --------
-    >>> figure = pk.plot_schedule(pk.REFERENCE_CYCLES)  # doctest: +SKIP
+    >>> figure = pk.plot_schedule(pk.REFERENCE_CYCLES)
     """
     rates = [
         stage.rate * SCHEDULES[stage.schedule][0](position)
@@ -132,7 +132,7 @@ def fit_stages(
 
     Examples
     --------
-    >>> pk.fit_stages(learn, [pk.Stage(1, "flat", frozen=True), pk.Stage(8)])  # doctest: +SKIP
+    >>> pk.fit_stages(learn, [pk.Stage(1, "flat", frozen=True), pk.Stage(8)])
     """
     scheduler = StageScheduler(learn, stages, start=start, seed=seed)
     try:
