@@ -20,6 +20,7 @@ from torch import nn
 
 import proteinkappa as pk
 from proteinkappa.cli.main import main
+from proteinkappa.datasets.image_specs import create_image_spec
 from proteinkappa.images.cache import ImageStore
 from proteinkappa.images.reading import ImageSpec
 from proteinkappa.runs import results
@@ -244,7 +245,7 @@ def test_the_cache_is_not_used_when_stale_or_truncated(own_eyes, tmp_path):
     samples = pk.load_samples(own_eyes)
 
     def read_pixels():
-        store = ImageStore(samples.spec(32), cache_dir=tmp_path / "cache")
+        store = ImageStore(create_image_spec(samples, 32), cache_dir=tmp_path / "cache")
         store.fill(samples.files)
         return store.gather(samples.files)
 

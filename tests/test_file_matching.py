@@ -13,6 +13,7 @@ import tifffile
 from data_builders import IDS, LABEL_SETS, encode_image, get_relative_names, write_columns, write_dataset, write_images
 
 import proteinkappa as pk
+from proteinkappa.datasets.image_specs import create_image_spec
 from proteinkappa.samples.layouts import Layout
 from proteinkappa.samples.unlabelled import as_unlabelled, find_test_set
 
@@ -111,7 +112,7 @@ def test_derived_files_are_left_out_and_reported(tmp_path, ending, kind):
 def test_photograph_beside_its_mask_is_one_file(tmp_path, templates):
     samples = pk.load_samples(write_dataset(tmp_path, templates, "colour"))
     assert get_relative_names(samples.files[0], tmp_path / "train") == [templates[0].format(id="s00")]
-    assert samples.spec(32).n_channels == 3
+    assert create_image_spec(samples, 32).n_channels == 3
 
 
 @pytest.mark.parametrize(
@@ -221,7 +222,7 @@ def test_npy_is_read_and_other_formats_are_named(tmp_path):
     for id in IDS:
         np.save(tmp_path / f"train/{id}.npy", np.ones((5, 16, 16), np.uint16))
     samples = pk.load_samples(tmp_path)
-    assert samples.spec(16).n_channels == 5
+    assert create_image_spec(samples, 16).n_channels == 5
     assert samples.left_out[0].startswith("12 other files")
 
 
@@ -235,7 +236,7 @@ def test_channels_name_the_pages_of_one_file_and_z_projection_is_passed_on(tmp_p
         ({"z_projection": "max"}, [11]),
     ]:
         samples = pk.load_samples(tmp_path, **options)
-        assert samples.spec(16).load(samples.files[0]).planes[:, 0, 0].tolist() == list(expected)
+        assert create_image_spec(samples, 16).load(samples.files[0]).planes[:, 0, 0].tolist() == list(expected)
 
 
 def test_latin_1_names_and_escape_codes_stay_text(tmp_path):

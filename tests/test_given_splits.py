@@ -6,6 +6,8 @@ import pytest
 from data_builders import IDS, LABEL_SETS, write_columns, write_dataset, write_images
 
 import proteinkappa as pk
+from proteinkappa.datasets.dataset import load_dataset, load_training_samples
+from proteinkappa.datasets.splits import make_splits
 
 MARKS = ["train"] * 6 + ["valid"] * 3 + ["test"] * 3
 PARTS = IDS[:6], IDS[6:9], IDS[9:]
@@ -282,3 +284,14 @@ def test_class_named_test_is_not_a_split(tmp_path):
     write_images(tmp_path, [f"images/{label}/{label}_{row}.png" for row, label in enumerate(labels)])
     write_columns(tmp_path / "labels.csv", id=[f"{label}_{row}" for row, label in enumerate(labels)], label=labels)
     assert pk.load_samples(tmp_path, task="multilabel").folds is None
+
+
+@pytest.mark.parametrize("name", ["val_list.txt", "my_val_rows.txt"])
+@pytest.mark.parametrize(
+    "text", ["s03.png 1\ns04.png 0\n", "image,label\ns03,a\ns04,b\n", "s03, s04", "images/S03\ns04"]
+)
+def test_valid_ids_reads_every_form_of_list(tmp_path, name, text):
+    (write_unsplit_dataset(tmp_path) / name).write_text(text)
+    samples = load_training_samples(tmp_path, {"valid_ids": name})
+    splits = make_splits(load_dataset(samples, 16, cache="none", duplicates=False), valid_ids=name)
+    assert (splits.rows(0)[1].tolist(), samples.left_out) == ([3, 4], ())

@@ -36,7 +36,7 @@ def infer_groups(labels=RANDOM_LABELS, ids=IDS, **columns):
 
 def load_images(data, extra=None, **options):
     samples = pk.load_samples(data, **options)
-    return load_dataset(samples, samples.spec(32), extra=extra)
+    return load_dataset(samples, 32, extra=extra)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +251,7 @@ def test_small_resized_and_recompressed_reorientations_share_a_group(tmp_path):
             Image.fromarray(smaller).save(tmp_path / f"b{index}.jpg")
     ids = [f"a{index}" for index in range(48)] + [f"b{index}" for index in range(16)]
     samples = pk.load_samples(pd.DataFrame({"id": ids, "grade": np.arange(64) % 4}), images=tmp_path)
-    assert pd.factorize(load_dataset(samples, samples.spec(128)).group_ids)[0].tolist() == [*range(48), *range(16)]
+    assert pd.factorize(load_dataset(samples, 128).group_ids)[0].tolist() == [*range(48), *range(16)]
 
 
 def test_blank_images_do_not_join_groups(own_eyes):
@@ -299,7 +299,7 @@ def test_extra_samples_are_matched_by_label_name_and_by_individual(eyes, tmp_pat
     table = pd.DataFrame({"photo": ["tr00000", "tr00001"], "severity": [4, 3], "quality": [1, 2]})
     extra = pk.load_samples(other, table=table, label_column="severity", grades=[3, 4])
     samples = replace(samples, individual_names=list(map(str, range(96))))
-    dataset = load_dataset(samples, samples.spec(32), extra=replace(extra, individual_names=["5", "500"]))
+    dataset = load_dataset(samples, 32, extra=replace(extra, individual_names=["5", "500"]))
     assert dataset.labelled.targets[96:].tolist() == [4, 3]
     assert make_splits(dataset, valid_ids=["tr00005"]).rows(0)[0][-2:].tolist() == [95, 97]
 

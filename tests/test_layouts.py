@@ -98,7 +98,7 @@ def test_missing_test_images_are_named_and_the_output_is_kept(own_eyes, eyes_run
     for number in (2, 5):
         (own_eyes / f"test_images/te0000{number}.png").unlink()
     shutil.copy(eyes_run.path / "submission.csv", tmp_path / "out.csv")
-    status, _, errors = cli("predict", eyes_run.path, own_eyes, "--out", tmp_path / "out.csv")
+    status, _, errors = cli("predict", eyes_run.path, own_eyes, "--out", tmp_path / "out.csv", "--overwrite")
     assert status == 1
     assert "te00002" in errors
     assert "te00005" in errors
@@ -120,3 +120,11 @@ def test_channel_number_and_name_in_one_file_name(tmp_path):
     names = [f"{well}_01_{number}_1_{name}_001.tif" for well in ("A1", "B2") for number, name in channels.items()]
     write_images(tmp_path, [f"{label}/{name}" for label in ("control", "treated") for name in names])
     assert [Path(file).name for file in pk.load_samples(tmp_path).files[0]] == names[:2]
+
+
+@pytest.mark.parametrize("ending", ["mask", "Overlay", "seg"])
+def test_block_leaves_out_a_mask_beside_channel_files(tmp_path, ending):
+    write_images(tmp_path, [f"s{row}_{name}.png" for row in range(6) for name in ("DAPI", "GFP", ending)])
+    reader = pk.RGBYBlock(16).type_tfms[0]
+    reader.setup([tmp_path / f"s{row}" for row in range(6)])
+    assert (reader.layout.channels, reader(tmp_path / "s1").shape) == (("DAPI", "GFP"), (2, 16, 16))

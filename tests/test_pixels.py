@@ -13,7 +13,8 @@ import tifffile
 from PIL import Image
 
 import proteinkappa as pk
-from proteinkappa.datasets.dataset import complete_spec, load_dataset
+from proteinkappa.datasets.dataset import load_dataset
+from proteinkappa.datasets.image_specs import create_image_spec
 from proteinkappa.images.cache import ImageStore
 from proteinkappa.images.pixel_arrays import to_float
 from proteinkappa.images.previews import create_figure
@@ -45,7 +46,7 @@ def write_labels(directory):
 def load_pixels(directory, **options):
     """Return the data set in `directory`, and all of its images as floats."""
     samples = pk.load_samples(directory, **options)
-    dataset = load_dataset(samples, samples.spec(32), cache="memory", duplicates=False)
+    dataset = load_dataset(samples, 32, cache="memory", duplicates=False)
     return dataset, to_float(dataset.store.gather(samples.files))
 
 
@@ -56,7 +57,7 @@ def test_display_palette_is_not_applied(tmp_path, dtype, gain):
     path = write_tiff(tmp_path / "a.tif", stain[0], photometric="palette", colormap=palette)
     for source in (path, [path]):
         np.testing.assert_array_equal(pk.read_image(source), to_float(stain))
-    spec = complete_spec(ImageSpec(32, 3, photo=True), [str(path)])
+    spec = create_image_spec([str(path)], 32, is_photo=True)
     np.testing.assert_array_equal(spec.load(path).planes, stain.repeat(3, axis=0))
 
 
@@ -189,7 +190,7 @@ def test_z_projection_and_channels_reach_the_data_set(tmp_path):
 
 @pytest.mark.parametrize("normalise", ["image", "dataset"])
 def test_input_on_another_scale_is_refused_or_equivalent(eyes, normalise):
-    dataset = load_dataset(samples := pk.load_samples(eyes), samples.spec(32), duplicates=False)
+    dataset = load_dataset(samples := pk.load_samples(eyes), 32, duplicates=False)
     pixels, fitted = dataset.store.gather(samples.files[:8]), fit_normalisation(dataset.decoded.records, normalise)
     for normalisation in (fitted, Normalisation(fitted.mean, fitted.std, fitted.floor)):  # The second is format 1's
         for accepted in (pixels, pixels[0], pixels * np.uint16(257), pixels / 255, pixels // 20, pixels * np.uint16(0)):
@@ -299,8 +300,8 @@ def test_corrupt_cache_is_decoded_again_and_repaired(eyes, tmp_path, offset, mon
 
 def test_digest_depends_only_on_content(eyes, own_eyes):
     originals, copies = (pk.load_samples(directory) for directory in (eyes, own_eyes))
-    digests = load_dataset(originals, originals.spec(32), duplicates=False).digests.tolist()
-    assert digests == load_dataset(copies, copies.spec(16), duplicates=False).digests.tolist()
+    digests = load_dataset(originals, 32, duplicates=False).digests.tolist()
+    assert digests == load_dataset(copies, 16, duplicates=False).digests.tolist()
     assert digests == list(map(compute_digest, copies.files))
     assert len(set(digests)) == len(digests)
 

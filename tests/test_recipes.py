@@ -7,6 +7,7 @@ import torch
 from helpers import TINY, TINY_FLAGS
 
 import proteinkappa as pk
+from proteinkappa.datasets.image_specs import create_image_spec
 from proteinkappa.loaders.augment import AUGMENTATIONS, Augmentation, augment
 from proteinkappa.runs import fold_training
 from proteinkappa.runs.planning import choose_refit, plan_run
@@ -133,7 +134,7 @@ def test_few_groups_are_refitted_by_default(eyes, tmp_path, site_count, options,
 
 @pytest.mark.parametrize(("enlarge", "size"), [(1, 40), (1.5, 40), (2, 64), (0.5, 32), (9, 100)])
 def test_enlarged_size_is_a_multiple_of_the_backbone_stride(tmp_path, enlarge, size):
-    assert pk.load_samples(pk.make_rgby(tmp_path, 3, 1, size=40)).spec(100, enlarge=enlarge).size == size
+    assert create_image_spec(pk.load_samples(pk.make_rgby(tmp_path, 3, 1, size=40)), 100, enlarge=enlarge).size == size
 
 
 @pytest.mark.parametrize(

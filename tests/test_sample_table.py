@@ -6,8 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from data_builders import IDS, LABEL_SETS, write_dataset, write_images
+from helpers import TINY
 
 import proteinkappa as pk
+from proteinkappa.runs.planning import plan_run
+from proteinkappa.runs.run_directory import compute_fingerprint
 from proteinkappa.samples.loading import load_samples_like
 from proteinkappa.samples.sample_table import write_sample_table
 from proteinkappa.samples.unlabelled import as_unlabelled
@@ -103,3 +106,40 @@ def test_sample_table_in_the_data_directory_changes_nothing(tmp_path):
     (tmp_path / "train.csv").rename(tmp_path / "sheet.csv")
     write_sample_table(tmp_path / "samples.csv", pk.load_samples(tmp_path).take(np.arange(6)))
     assert pk.load_samples(tmp_path).to_frame().equals(expected)
+
+
+def test_run_writes_a_table_that_gives_the_same_plan(eyes, eyes_run, tmp_path):
+    assert "samples.csv" in eyes_run.summary["files"]
+    plans = [plan_run(data, tmp_path, TINY)[1] for data in (eyes, eyes_run.path / "samples.csv")]
+    assert compute_fingerprint(plans[0]) == compute_fingerprint(plans[1])
+    assert plans[0].dataset.test.sources == plans[1].dataset.test.sources
+
+
+def test_audit_writes_the_table_and_replaces_neither_labels_nor_edits(own_eyes, tmp_path, cli):
+    path = tmp_path / "table.csv"
+    assert [cli("audit", own_eyes, "--samples", path)[0] for _ in range(2)] == [0, 0]
+    assert pk.load_samples(path).to_frame().equals(pk.load_samples(own_eyes).to_frame())
+    path.write_text(path.read_text().replace(",train\n", ",test\n", 1))
+    for existing in (path, own_eyes / "train.csv"):
+        expected = existing.read_bytes()
+        assert "is not replaced" in cli("audit", own_eyes, "--samples", existing)[2]
+        assert existing.read_bytes() == expected
+
+
+def test_pseudo_labelled_images_are_not_named_as_left_out(own_eyes, tmp_path, caplog):
+    (own_eyes / "test_labels.csv").unlink()
+    pool = shutil.copytree(own_eyes / "test_images", own_eyes / "pool")
+    table = pd.read_csv(own_eyes / "train.csv")
+    table[:90].to_csv(own_eyes / "train.csv", index=False)
+    for directory, ids in [(pool, ["te00000"]), (own_eyes / "train_images", table.id_code[90:])]:
+        pd.DataFrame({"id": ids, "score": 1.5}).to_csv(own_eyes / "soft.csv", index=False)
+        splits = plan_run(
+            own_eyes, tmp_path / "run", TINY | {"pseudo": own_eyes / "soft.csv", "pseudo_images": directory}
+        )[1]
+        left_out = " ".join(splits.dataset.samples.left_out)
+        assert [name in left_out for name in ("soft.csv", "pool", "tr00090")] == [
+            False,
+            directory != pool,
+            directory == pool,
+        ]
+    assert "soft.csv" not in caplog.text

@@ -14,7 +14,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from ..base.messages import escape_control_characters, format_truncated_list
-from .dataset import ImageDataset, complete_spec, create_dataset
+from .dataset import ImageDataset, create_dataset
 from .image_specs import create_image_spec
 from .splits import RARE_CLASS_ROW_COUNT
 from ..images.cache import ImageStore
@@ -26,6 +26,7 @@ from ..options.datasets import AuditOptions
 from ..options.declarations import accepts_options, select_options
 from ..samples.loading import Data, load_samples
 from ..samples.names import strip_image_suffix
+from ..samples.sample_table import check_sample_table_replaceable, write_sample_table
 from ..samples.unlabelled import find_test_set
 
 # %% ../../nbs/api/datasets/audit.ipynb #598439c0
@@ -199,7 +200,9 @@ def audit(data: Data, **options: Unpack[AuditOptions]) -> Audit:
     """
     samples = load_samples(data, **select_options(options, SampleOptions))
     test = find_test_set(samples, **select_options(options, UnlabelledOptions))
-    spec = create_image_spec(samples, 128, enlarge=1)
-    spec = replace(complete_spec(spec, samples.files), uniform_reduction=False)  # Mid-sized JPEGs decode faster
+    if (path := options.get("samples")) is not None:
+        check_sample_table_replaceable(path)
+        write_sample_table(path, samples)
+    spec = replace(create_image_spec(samples, 128, enlarge=1), uniform_reduction=False)  # JPEGs decode faster
     dataset = create_dataset(samples, ImageStore(spec, cache_dir=options.get("cache_dir")), test=test, strict=False)
     return audit_dataset(dataset)

@@ -7,12 +7,11 @@ __all__ = ['ALWAYS_TRAIN', 'UNUSED', 'TEST', 'RARE_CLASS_ROW_COUNT', 'Splits', '
 
 # %% ../../nbs/api/datasets/splits.ipynb #c4804a2f
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Unpack, cast
+from typing import Unpack
 
 import numpy as np
 
@@ -25,11 +24,12 @@ from ..images.previews import get_channel_names
 from ..images.statistics import find_scale_outliers, find_shifted_channels
 from ..options.datasets import SplitOptions
 from ..options.declarations import apply_defaults
-from ..samples.files import resolve_user_path
-from ..samples.names import get_natural_sort_key, strip_image_suffix
+from ..samples.files import KnownNames, Listing, resolve_user_path
+from ..samples.names import get_natural_sort_key
+from ..samples.partitions import has_list_header, match_entries
 from ..samples.sample_table import Samples
 from ..samples.stratification import make_folds, make_holdout
-from ..samples.tables import ID_NAMES, read_table
+from ..samples.tables import list_entries, read_sheets
 
 # %% ../../nbs/api/datasets/splits.ipynb #2778f24a
 ALWAYS_TRAIN, UNUSED, TEST = -1, -2, -3
@@ -118,18 +118,14 @@ def _describe_splits(splits: Splits) -> list[str]:
 
 # %% ../../nbs/api/datasets/splits.ipynb #4ef86c64
 def _select_ids(samples: Samples, ids: PathLike | Sequence[str]) -> Array:
+    is_file, names = isinstance(ids, str | os.PathLike), KnownNames([Listing(samples.root, "train", samples.ids, [])])
     if isinstance(ids, str | os.PathLike):
-        path = resolve_user_path(samples.root, ids)
-        ids = [id.strip() for id in re.split(r"[,\n]", path.read_text("utf-8-sig", "surrogateescape")) if id.strip()]
-        if ids and ids[0].casefold() in (*ID_NAMES, samples.header[0].casefold()):
-            ids = read_table(path).frame.iloc[:, 0].tolist()
-    known, selected = (
-        [strip_image_suffix(id) for id in samples.ids],
-        {strip_image_suffix(str(id)) for id in cast(Sequence[str], ids)},
-    )
-    if unknown := selected - set(known):
-        raise InputError(format_truncated_list("These ids of the split are not in the label table:", sorted(unknown)))
-    return np.array([id in selected for id in known])
+        ids = list_entries(read_sheets(resolve_user_path(samples.root, ids), names.is_id)[0], names.is_id)
+    indices, is_matched = match_entries(samples.ids, entries := list(map(str, ids)))
+    has_header = is_file and has_list_header(entries)
+    if unknown := [entries[index] for index in np.flatnonzero(~is_matched) if index >= has_header]:
+        raise InputError(format_truncated_list("These ids of the split are not in the label table:", unknown))
+    return indices >= 0
 
 # %% ../../nbs/api/datasets/splits.ipynb #028f1f5e
 def _assign_from_ids(

@@ -29,7 +29,7 @@ EPOCH_SELECTION_NOTE = "The epoch was selected on the validation rows, so the sc
 RESULT_FILES = (
     SUMMARY, "predictor", "oof.csv", "held-out.npz", "report.html", "label-issues.csv",
     "metrics.csv", "metrics-by-class.csv", "metrics-by-boundary.csv", "confusion-matrix.csv",
-    "submission.csv", "test-scores.csv", "test-part.npz",
+    "submission.csv", "test-scores.csv", "test-part.npz", "samples.csv", "samples.csv.json",
     *(f"submission-{rule}.csv" for rule in ("zero-logit", "training-shares", "given-shares", "mixed")),
 )  # fmt: skip
 

@@ -20,13 +20,11 @@ from fasttransform import Transform
 from torch import Tensor
 
 from ..base.messages import InputError
-from ..images.cache import ImageStore
-from ..images.reading import ImageSpec
 from .display import TensorGrade
 from .loader import CachedImageDataLoader
 from .transforms import Augment, ReadImage, Row, Standardise, ToFloat
 from ..options.datasets import CacheOptions
-from ..options.declarations import accepts_options, apply_defaults
+from ..options.declarations import accepts_options, select_options
 from ..options.training import BlockOptions, PhotoBlockOptions
 from ..samples.label_parsing import create_grade_scale
 from ..samples.labels import Labels
@@ -63,10 +61,8 @@ def RGBYBlock(
     --------
     >>> DataBlock((pk.RGBYBlock(128), MultiCategoryBlock), get_x=get_x, get_y=get_y)
     """
-    store = ImageStore(
-        ImageSpec(size, 4, uniform_reduction=True, apply_display_palette=False), **apply_defaults(options, CacheOptions)
-    )
-    return create_image_block(ReadImage(store, channels, "microscopy"), options)
+    reader = ReadImage(None, channels, "microscopy", size=size, is_photo=False, **select_options(options, CacheOptions))
+    return create_image_block(reader, options)
 
 # %% ../../nbs/api/loaders/blocks.ipynb #c83f7d10
 @accepts_options(PhotoBlockOptions)
@@ -87,11 +83,8 @@ def PhotoBlock(size: int = 224, **options: Unpack[PhotoBlockOptions]) -> Transfo
     --------
     >>> DataBlock((pk.PhotoBlock(224), pk.GradeBlock), get_x=get_x, get_y=get_y)
     """
-    store = ImageStore(
-        ImageSpec(size, 3, photo=True, uniform_reduction=True, apply_display_palette=False),
-        **apply_defaults(options, CacheOptions),
-    )
-    return create_image_block(ReadImage(store, (), options.get("image_kind"), options.get("crop")), options)
+    settings = select_options(options, CacheOptions) | {"size": size, "is_photo": True, "crop": options.get("crop")}
+    return create_image_block(ReadImage(None, (), options.get("image_kind"), **settings), options)
 
 # %% ../../nbs/api/loaders/blocks.ipynb #5a2d7bd8
 class EncodeTarget(Transform):

@@ -16,20 +16,15 @@ from fastai.data.core import DataLoaders
 from fastai.data.transforms import FuncSplitter
 
 from ..base.arrays import Array
-from ..datasets.dataset import ImageDataset, load_dataset
-from ..datasets.image_specs import create_image_spec
+from ..datasets.dataset import ImageDataset, load_dataset, load_training_samples
 from ..datasets.splits import get_default_fold_count, make_splits
-from ..images.cache import ImageStore
-from ..images.kinds import log_image_kind
-from ..images.reading import ImageSpec
 from .blocks import EncodeTarget, create_image_block
 from .transforms import ReadImage, Row
 from ..models.devices import select_device
-from ..options.data import SampleOptions
 from ..options.datasets import DatasetOptions, SplitOptions
 from ..options.declarations import accepts_options, apply_defaults, select_options
 from ..options.training import LoaderOptions, SamplingOptions
-from ..samples.loading import Data, load_samples, log_samples
+from ..samples.loading import Data
 
 # %% ../../nbs/api/loaders/dataloaders.ipynb #75666169
 def create_rows(dataset: ImageDataset, train_rows: Array, valid_rows: Array) -> list[Row]:
@@ -40,7 +35,7 @@ def create_rows(dataset: ImageDataset, train_rows: Array, valid_rows: Array) -> 
 
 def create_datablock(options: Mapping[str, Any], get_items: Any = None) -> DataBlock:
     "A `DataBlock` over `Row`s, with the batch options among `options`."
-    images = create_image_block(ReadImage(ImageStore(ImageSpec(8, 1))), options)  # The rows bring the real store
+    images = create_image_block(ReadImage(), options)  # The rows bring the store
     images.dls_kwargs = apply_defaults(options, SamplingOptions)
     blocks, transforms = (
         (images, TransformBlock([EncodeTarget()])),
@@ -53,11 +48,8 @@ def _load_rows(data: Data, size: int, options: LoaderOptions) -> list[Row]:
     fold = options.get("fold")
     if isinstance(fold, str):
         options, fold = {**options, "fold_column": fold}, None
-    samples = load_samples(data, **select_options(options, SampleOptions))
-    log_samples(samples, is_group_given=options.get("group") is not None)
-    spec = create_image_spec(samples, size, crop=options.get("crop"))
-    log_image_kind(samples.image_kind, spec.size, is_inferred=samples.is_image_kind_inferred)
-    dataset = load_dataset(samples, spec, **select_options(options, DatasetOptions))
+    samples = load_training_samples(data, options)
+    dataset = load_dataset(samples, size, crop=options.get("crop"), **select_options(options, DatasetOptions))
     if fold is not None and not options.get("folds"):
         options = {**options, "folds": get_default_fold_count(dataset)}
     return create_rows(dataset, *make_splits(dataset, **select_options(options, SplitOptions)).rows(fold or 0))

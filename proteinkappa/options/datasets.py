@@ -61,4 +61,6 @@ class SplitOptions(TypedDict, total=False):
 
 # %% ../../nbs/api/options/datasets.ipynb #8a8497c3
 class AuditOptions(SampleOptions, UnlabelledOptions, CacheLocationOptions, total=False):
-    "All that `audit` takes."
+    "Output"
+
+    samples: Annotated[PathLike | None, Option("write the sample table to this CSV file")]

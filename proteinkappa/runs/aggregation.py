@@ -202,7 +202,7 @@ def finish_run(directory: Path, jobs: Sequence[FoldJob], settings: Mapping[str, 
         **_record_settings(settings, models[0], predictor, splits),
         "history": [model.history for model in loaded.values() if model.out_of_fold],
     }
-    results = RunResults(predictor, validation, facts, test, test_part, rules)
+    results = RunResults(predictor, validation, facts, test, test_part, rules, samples)
     return run_on_rank_zero(lambda: write_results(directory, results))
 
 # %% ../../nbs/api/runs/aggregation.ipynb #91028085

@@ -13,20 +13,19 @@ from typing import Any
 
 from ..base.files import PathLike
 from ..base.messages import InputError, check_choice, log
-from ..datasets.dataset import ImageDataset, load_dataset
-from ..datasets.image_specs import create_image_spec
+from ..datasets.dataset import ImageDataset, load_dataset, load_training_samples
 from ..datasets.splits import Splits, get_default_fold_count, make_splits
-from ..images.kinds import IMAGE_KINDS, log_image_kind
+from ..images.kinds import IMAGE_KINDS
 from ..inference.manifest import find_predictor_directory
 from ..inference.submission import get_answer_columns
-from ..options.data import DataOptions, UnlabelledOptions
+from ..options.data import UnlabelledOptions
 from ..options.datasets import DatasetOptions, SplitOptions
 from ..options.declarations import apply_defaults, get_declared_options, select_options
 from ..options.training import ModelOptions, OptimisationOptions, RecipeOptions, TrainOptions
 from .recipes import DefaultViews, Recipe, choose_recipe
 from .run_directory import check_outside_data, compute_fingerprint
 from ..samples.labels import Labels
-from ..samples.loading import Data, load_samples, log_samples
+from ..samples.loading import Data
 from ..samples.sample_table import Samples
 from ..samples.tables import read_table
 from ..samples.unlabelled import find_test_set
@@ -119,7 +118,7 @@ def choose_refit(splits: Splits, options: TrainOptions) -> bool:
 def plan_run(data: Data, out: Path, options: TrainOptions) -> tuple[Recipe, Splits]:
     "The recipe, and the decoded and split data."
     image_kind = options.get("image_kind") or getattr(options.get("recipe"), "image_kind", None)
-    samples = load_samples(data, image_kind=image_kind, **select_options(options, DataOptions))
+    samples = load_training_samples(data, {**options, "image_kind": image_kind})
     check_outside_data(out, samples)
     recipe, test = (
         resolve_recipe(samples, options),
@@ -128,11 +127,9 @@ def plan_run(data: Data, out: Path, options: TrainOptions) -> tuple[Recipe, Spli
     if test and test.sample:
         get_answer_columns(test.sample, samples.labels)
     check_training_options(recipe, samples.labels, options)
-    spec = create_image_spec(samples, recipe.size, enlarge=recipe.enlarge, crop=recipe.crop)
-    log_samples(samples, is_group_given=options.get("group") is not None)
+    settings = select_options(options, DatasetOptions)
+    dataset = load_dataset(samples, recipe.size, test, enlarge=recipe.enlarge, crop=recipe.crop, **settings)
     log.info(f"Test images: {len(test.ids) if test else 0:,}")
-    log_image_kind(samples.image_kind, spec.size, is_inferred=samples.is_image_kind_inferred)
-    dataset = load_dataset(samples, spec, test, **select_options(options, DatasetOptions))
     splits = _choose_splits(dataset, recipe, select_options(options, SplitOptions))
     log.info("\n".join(splits.describe()))
     return recipe, splits

@@ -31,6 +31,7 @@ from ..inference.predictor import Predictor
 from ..inference.submission import write_frame
 from ..reports.report import Report, render_report
 from .run_directory import check_results_replaceable, list_replaced_files
+from ..samples.sample_table import Samples, write_sample_table
 
 # %% ../../nbs/api/runs/results.ipynb #73b08e4c
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class RunResults:
     test: Predictions | None = None  # For the submission
     test_part: OutOfFoldPredictions | None = None  # Labelled rows that are marked as test
     other_rules: Mapping[str, Rule] = field(default_factory=dict)  # Each gets a submission of its own
+    samples: Samples | None = None  # A blend has none
 
 # %% ../../nbs/api/runs/results.ipynb #a637156e
 def _summarise_classes(validation: Validation) -> list[dict[str, Any]]:
@@ -116,7 +118,8 @@ def write_results(directory: Path, results: RunResults) -> Run:
     predictor, validation, part = results.predictor, results.validation, results.test_part
     arrays = {"held-out.npz": validation.held_out, **({"test-part.npz": part} if part else {})}
     tables, test = create_tables(results), evaluate_test_part(predictor, part) if part else None
-    summary = _summarise(results, test, ["predictor", "report.html", *tables, *arrays])
+    sample_files = ["samples.csv", "samples.csv.json"] if results.samples else []
+    summary = _summarise(results, test, ["predictor", "report.html", *tables, *sample_files, *arrays])
     page = render_report(Report(summary, predictor, validation, test))
 
     check_results_replaceable(directory)
@@ -125,6 +128,8 @@ def write_results(directory: Path, results: RunResults) -> Run:
         for name, predictions in arrays.items():
             predictions.save(staging / name)
         _write_tables(staging, tables)
+        if results.samples:
+            write_sample_table(staging / "samples.csv", results.samples)
         write_text(staging / "report.html", page)
         write_json(staging / SUMMARY, summary)
     return Run(directory)

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -39,12 +40,17 @@ def is_true_colour(image: DecodedImage) -> bool:
     return bool(second > (0.15 if is_pure_tint else 0.02) * first)
 
 # %% ../../nbs/api/samples/channels.ipynb #63e48282
-def decode_examples(paths: Sequence[str]) -> list[DecodedImage]:
-    "Decode up to three of `paths` at a small size. Unreadable files are skipped, and are reported later."
-    images = []
-    for path in paths[:: len(paths) // 3 + 1]:
+def decode_examples(
+    sources: Sequence[Any], z_projection: str | None = None, page_names: Sequence[str] = ()
+) -> list[DecodedImage]:
+    "Decode three of `sources`, chosen by path, at a small size. Unreadable ones are skipped, and are reported later."
+    images: list[DecodedImage] = []
+    ordered, stride = sorted(sources), len(sources) // 3 + 1
+    for source in (each for start in range(min(stride, 70)) for each in ordered[start::stride]):
         with suppress(InputError):
-            images.append(probe_image(path))
+            images.append(probe_image(source, z_projection=z_projection, channel_names=page_names))
+        if len(images) == 3:
+            break
     return images
 
 

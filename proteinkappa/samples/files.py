@@ -404,9 +404,9 @@ def find_unused_files(
     return tests[0].directory if tests else None, names, unused
 
 
-def remove_used_files(listings: Iterable[Listing], used_paths: Iterable[PathLike]) -> list[Listing]:
+def remove_used_files(listings: Iterable[Listing], used_paths: Iterable[PathLike | Files]) -> list[Listing]:
     "Return `listings` without `used_paths`, and without the directories that hold any of those."
-    used = set(map(str, used_paths))
+    used = {str(path) for each in used_paths for path in (each if isinstance(each, tuple) else [each])}
 
     def is_unused(path: str) -> bool:
         return not any(each.startswith(path) for each in used) if path.endswith(os.sep) else path not in used

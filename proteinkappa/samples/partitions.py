@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['UNKNOWN', 'FOLD_NAMES', 'read_marks', 'read_split_columns', 'extract_mentions', 'merge_marks', 'check_marks',
-           'match_entries', 'match_best_key', 'IdList', 'read_other_sheets', 'apply_lists']
+           'has_list_header', 'match_entries', 'match_best_key', 'IdList', 'read_other_sheets', 'apply_lists']
 
 # %% ../../nbs/api/samples/partitions.ipynb #62579b66
 import re
@@ -28,6 +28,7 @@ from proteinkappa.samples.names import (
     format_names,
     get_name_key,
     get_name_role,
+    has_image_suffix,
     is_integer,
     normalise_label,
     parse_parts,
@@ -159,6 +160,11 @@ def check_marks(table: Table, sources: Mapping[str, pd.Series], marks: pd.Series
         raise InputError(f"{format_names(sources)} leave no row to train on. List all but one in `ignore` (--ignore).")
 
 # %% ../../nbs/api/samples/partitions.ipynb #3669f9de
+def has_list_header(entries: Sequence[str]) -> bool:
+    "Whether the first of `entries` may be a header, if it matches no sample."
+    return len(entries) > 1 and not re.search(r"\d", entries[0]) and not has_image_suffix(entries[0])
+
+
 def match_entries(values: Sequence[str], entries: Sequence[str]) -> tuple[Array, Array]:
     "Return, for each of `values`, the index of an entry that names it or -1; and whether each entry names any."
     codes, distinct = pd.factorize(np.array(values, object))
@@ -260,7 +266,7 @@ def _match_list(id_list: IdList, inventory: Inventory, keys: Callable[[], Keys],
             f"rename it to test{sheet.path.suffix} or val{sheet.path.suffix}. Otherwise list it in `ignore` (--ignore)."
         )
     is_matched = is_matched | np.array([inventory.known_names.is_listed(entry) for entry in entries])
-    is_matched[0] |= len(entries) > 1 and not re.search(r"\d", entries[0])
+    is_matched[0] |= has_list_header(entries)
     if not is_matched.all() and (id_list.part != "train" or (sheet.path.suffix == ".txt" and not is_matched[1:].any())):
         heading = f"{sheet.name} lists {id_list.part} rows, but these entries match no sample."
         advice = "Correct them, or list the file in `ignore` (--ignore):"
