@@ -46,16 +46,12 @@ def eyes(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def skip_report_figures(request, monkeypatch):
-    """Rasterising the report's figures takes most of a tiny run's time."""
-    if not request.node.get_closest_marker("report_figures"):
+def skip_report(request, monkeypatch):
+    """The report takes three quarters of a tiny run's time, so a test must ask for its text or its figures."""
+    if not (marker := request.node.get_closest_marker("report")):
+        monkeypatch.setattr("proteinkappa.runs.results.render_report", lambda _: "")
+    elif not marker.kwargs.get("figures"):
         monkeypatch.setattr("proteinkappa.reports.page._render_figure", lambda figure, _: plt.close(figure) or "")
-
-
-@pytest.fixture
-def skip_report(monkeypatch):
-    """For tests of splits, resuming and custom code: building the report takes a fifth of a tiny run's time."""
-    monkeypatch.setattr("proteinkappa.runs.results.render_report", lambda _: "")
 
 
 @pytest.fixture

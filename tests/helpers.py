@@ -19,7 +19,7 @@ TINY_FLAGS = ["--arch", "test_resnet", "--no-pretrained", "--size", "32"]
 PRELOADED_MODULES = [
     "fastai.vision.all",
     "nbdev.test",
-    "proteinkappa.runs.fold_training",
+    "proteinkappa.runs.aggregation",
     "proteinkappa.runs.training",
     "helpers",
 ]

@@ -22,7 +22,7 @@ from torchvision.transforms import RandomHorizontalFlip
 import proteinkappa as pk
 from proteinkappa.training.custom_losses import WrappedGradeLoss
 
-pytestmark = [pytest.mark.filterwarnings("ignore:FigureCanvasAgg"), pytest.mark.usefixtures("skip_report")]
+pytestmark = [pytest.mark.filterwarnings("ignore:FigureCanvasAgg")]
 
 
 @pytest.fixture(autouse=True)

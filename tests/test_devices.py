@@ -16,8 +16,6 @@ from proteinkappa.images.reading import ImageSpec
 from proteinkappa.models.devices import select_device
 from proteinkappa.runs import fold_training
 
-pytestmark = pytest.mark.usefixtures("skip_report")
-
 
 def create_learner(dls, **options):
     create = pk.ordinal_learner if dls.train_ds.labels.task == "ordinal" else pk.rgby_learner

@@ -17,7 +17,7 @@ from torch import nn
 import proteinkappa as pk
 from proteinkappa.training.tuned_learner import TunedLearner
 
-pytestmark = [pytest.mark.usefixtures("skip_report"), pytest.mark.filterwarnings("ignore:Glyph")]
+pytestmark = [pytest.mark.filterwarnings("ignore:Glyph")]
 MODULES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for path in sorted((ROOT / "proteinkappa").rglob("*.py"))

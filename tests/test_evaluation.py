@@ -118,6 +118,7 @@ def test_format_1_runs_predict_and_blend_as_they_did(tmp_path):
     np.testing.assert_allclose(predictions.probabilities.sum(1), 1)
 
 
+@pytest.mark.report
 def test_a_format_1_holdout_blends_with_new_folds_and_names_the_rows(tmp_path):
     data, old = pk.make_graded(tmp_path / "eyes", 120, 3, size=32), pd.read_csv(RUNS / "first/oof.csv", index_col=0)
     table = pd.read_csv(data / "train.csv", index_col=0)

@@ -25,8 +25,6 @@ from proteinkappa.images.reading import ImageSpec
 from proteinkappa.runs import results
 from proteinkappa.runs.run_directory import RunDirectory
 
-pytestmark = pytest.mark.usefixtures("skip_report")
-
 OPTIONS = {"epochs": 3, "folds": 2, "average": 0.9, "mixup": 0.4, "dropout": 0.1}
 FLAGS = [*TINY_FLAGS, *(f"--{name}={value}" for name, value in OPTIONS.items())]
 

@@ -79,6 +79,19 @@ def test_batches_equal_the_cpus_and_never_synchronise(cells, precision, free_byt
     assert np.isfinite(learn.recorder.values[-1]).all()
 
 
+@pytest.mark.parametrize("uses_graphs", [False, True])
+def test_training_continues_after_an_overflow(cells, uses_graphs, caplog):
+    def plant_overflow(callback):
+        if callback.training and (callback.epoch, callback.iter) == (1, 2):
+            callback.learn.xb = (callback.x * 1e9,)
+
+    learn = create_learner(cells, "cuda", precision="fp16", cuda_graphs=uses_graphs)
+    learn.fit_one_cycle(3, cbs=Callback(before_batch=plant_overflow))
+    assert "1 of this epoch's 4 steps overflowed" in caplog.text
+    assert np.isfinite(learn.recorder.values).all()
+    assert all(each.isfinite().all() for each in learn.model.state_dict().values())
+
+
 def test_a_run_resumes_on_the_gpu(eyes, tmp_path):
     stopped = pk.cross_validate(eyes, tmp_path, 2, epochs=2, max_hours=1e-6, **TINY)
     assert not stopped.summary["complete"]

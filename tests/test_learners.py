@@ -1,7 +1,10 @@
 """The learners are ordinary fastai learners, whatever the loss, head, body or block."""
 
 import multiprocessing
+import signal
+from pathlib import Path
 
+import cv2
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -9,7 +12,7 @@ import pytest
 import timm
 import torch
 from fastai.vision import all as fastai
-from helpers import python
+from helpers import run_in_fork
 from optimiser_contract import check_optimiser_contract
 from safetensors.torch import save_file
 from torch import nn
@@ -79,6 +82,10 @@ def test_ordinal_losses_and_heads(eyes, loss, head):
     check_interface(create_eye_learner(eyes, loss_func=loss, head=head))
 
 
+def check_exported_learner(directory, item, expected):
+    np.testing.assert_allclose(fastai.load_learner(directory / "export.pkl").predict(item)[2], expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("job", ["cells", "eyes"])
 def test_lr_find_fine_tune_and_export(request, job):
     data = request.getfixturevalue(job)
@@ -95,9 +102,7 @@ def test_lr_find_fine_tune_and_export(request, job):
     learn.tta(n=1)
     item = data / ("test/te00000" if job == "cells" else "test_images/te00000.png")
     learn.export()
-    code = "import sys, fastai.learner as f; "
-    code += "print('\\n', f.load_learner('export.pkl').predict(sys.argv[1])[2].sum().item())"
-    assert float(python(code, item).split()[-1]) == pytest.approx(learn.predict(item)[2].sum().item(), abs=1e-4)
+    assert run_in_fork(check_exported_learner, Path.cwd(), item, learn.predict(item)[2].tolist()) == 0
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -282,19 +287,19 @@ def test_grade_block_beside_fastais_image_block(eyes):
     assert learn.dls.one_batch()[0].min() < 0
 
 
-@pytest.mark.parametrize("method", sorted({"fork", "forkserver"} & set(multiprocessing.get_all_start_methods())))
-def test_workers_do_not_hang_after_opencv(own_eyes, tmp_path, method):
-
-    (tmp_path / "script.py").write_text(f"""
-import multiprocessing, cv2, numpy as np, proteinkappa as pk
-if __name__ == "__main__":
-    multiprocessing.set_start_method({method!r})
+def iterate_with_workers(data, method):
+    signal.alarm(120)
+    multiprocessing.set_start_method(method, force=True)
+    cv2.setNumThreads(2)
     cv2.resize(np.zeros((2000, 2000, 3), np.uint8), (333, 333), interpolation=cv2.INTER_AREA)
-    dls = pk.ordinal_datablock(400, cache="none", duplicates=False).dataloaders("eyes", bs=8, num_workers=2)
-    print(sum(len(grades) for _, grades in dls.valid), dls.valid.n)
-""")
-    seen, expected = python("import subprocess, sys; subprocess.run([sys.executable, 'script.py'], check=True)").split()
-    assert seen == expected
+    options = {"cache": "none", "duplicates": False, "valid_ids": [f"tr{row:05}" for row in range(10)]}
+    dls = pk.ordinal_datablock(400, **options).dataloaders(data, bs=4, num_workers=2)
+    assert sum(len(grades) for _, grades in dls.valid) == 10
+
+
+@pytest.mark.parametrize("method", sorted({"fork", "forkserver"} & set(multiprocessing.get_all_start_methods())))
+def test_workers_do_not_hang_after_opencv(eyes, method):
+    assert run_in_fork(iterate_with_workers, eyes, method) == 0
 
 
 def test_optimiser_contract():

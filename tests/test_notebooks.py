@@ -11,12 +11,15 @@ import nbdev.test
 import pytest
 from helpers import BIN, ROOT, run_in_fork
 
+from proteinkappa.runs import results
+
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 
 
 def run_notebook(path):
     warnings.filterwarnings("error", category=DeprecationWarning, module="proteinkappa|__main__")
     warnings.filterwarnings("error", category=FutureWarning, module="proteinkappa|__main__")
+    results.render_report = lambda _: ""  # Its own notebook and tests/test_report.py run it
     succeeded, _ = nbdev.test.test_nb(path, skip_flags=[])
     sys.exit(not succeeded)
 

@@ -14,7 +14,6 @@ import proteinkappa as pk
 from proteinkappa.images.perceptual_hashes import compute_perceptual_hash, match_hashes
 from proteinkappa.runs.planning import plan_run
 
-pytestmark = pytest.mark.usefixtures("skip_report")
 GROUP_NOTE, UNKNOWN_NOTE = "have the group name of a training row", "fitted on are unknown"
 
 

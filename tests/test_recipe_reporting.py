@@ -11,7 +11,6 @@ from helpers import TINY
 import proteinkappa as pk
 from proteinkappa.runs.planning import plan_run
 
-pytestmark = pytest.mark.usefixtures("skip_report")
 SELECTION_NOTE = "The epoch was selected"
 
 

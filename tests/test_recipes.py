@@ -14,9 +14,8 @@ from proteinkappa.runs.recipes import choose_recipe
 from proteinkappa.samples.hpa import HPA_LEADERBOARD_SHARES, HPA_MEAN
 from proteinkappa.training.history import HistoryCallback
 
-pytestmark = pytest.mark.usefixtures("skip_report")
 
-
+@pytest.mark.report
 def test_protein_reference_applies_hpa_constants(own_cells, tmp_path, cli):
     frame = pd.read_csv(own_cells / "train.csv")
     frame.assign(Target=[f"{row % 28} 0" if row % 28 else "0" for row in range(64)]).to_csv(

@@ -6,7 +6,7 @@ from helpers import TINY, browser_page
 
 import proteinkappa as pk
 
-pytestmark = pytest.mark.report_figures
+pytestmark = pytest.mark.report(figures=True)
 
 NAMES = {"nucleus": "<script>alert(1)</script>", "cytosol": "=1+1", "membrane": r"$\nocommand$", "vesicles": "細胞"}
 

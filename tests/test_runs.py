@@ -62,6 +62,7 @@ def test_offset_folds_are_aligned_and_a_collapsed_one_is_left_out(data, tmp_path
     assert "chance" not in repr(run)
 
 
+@pytest.mark.report
 def test_the_record_has_the_groups_the_test_part_and_the_caveats(data, tmp_path):
     rows, table = np.arange(ROW_COUNT), pd.read_csv(data / "train.csv").drop(columns="fold")
     table = table.assign(
@@ -95,6 +96,7 @@ def test_settings_are_recorded_as_they_were_used(eyes_run):
     assert str(settings["lr"]) in read_report(eyes_run)
 
 
+@pytest.mark.report
 def test_a_model_at_chance_level_says_so(data, tmp_path):
     table = pd.read_csv(data / "train.csv").assign(grade=np.arange(ROW_COUNT) // 9 % 2)
     run = train_fixed_models(data, tmp_path, gains=[1] * 3, offsets=[1.0] * 3, table=table, folds=3)
@@ -110,6 +112,7 @@ def test_a_diverged_run_fails(request, job, tmp_path, cli):
     assert (status, "--lr" in errors, (tmp_path / "submission.csv").exists()) == (1, True, False)
 
 
+@pytest.mark.report
 def test_classes_named_like_columns_get_unique_headers(own_cells, tmp_path):
     table = pd.read_csv(own_cells / "train.csv")
     table["Target"] = table.Target.str.replace("nucleus", "fold").str.replace("cytosol", "predicted")

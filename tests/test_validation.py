@@ -12,8 +12,6 @@ from helpers import TINY, TINY_FLAGS, write_image
 import proteinkappa as pk
 from proteinkappa.datasets.neighbours import find_nearest_neighbours
 
-pytestmark = pytest.mark.usefixtures("skip_report")
-
 
 def get_ids(dataset):
     return {row.id for row in dataset.items}
