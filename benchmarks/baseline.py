@@ -1,6 +1,6 @@
 """What an informed user writes in plain fastai. This module does not import proteinkappa.
 
-python -m benchmarks.baseline aptos|aptos-tuned|knee|odir|cell-lines|yeast DIRECTORY SUBMISSION
+python -m benchmarks.baseline NAME DIRECTORY SUBMISSION
 """
 
 import sys
@@ -128,7 +128,10 @@ BASELINES: dict[str, Any] = {
     "aptos": partial(train_grades, flip_vert=True),
     "aptos-tuned": train_tuned_grades,
     "knee": partial(train_grades, flip_vert=False),
+    "eyepacs": partial(train_grades, flip_vert=True),
+    "leaves": partial(train_grades, flip_vert=True),
     "odir": train_multilabel,
+    "hpa-fields": train_multilabel,
     "cell-lines": partial(train_cells, channels=["red", "yellow", "blue"]),
     "yeast": partial(train_cells, channels=["gfp", "rfp"]),
 }

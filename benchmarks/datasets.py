@@ -9,8 +9,8 @@ from sklearn.model_selection import GroupKFold, KFold
 
 import proteinkappa as pk
 
-DATASET_NAMES = ["aptos", "knee", "odir", "cell-lines", "yeast"]
-GRADED_DATASET_NAMES = ["aptos", "knee"]
+DATASET_NAMES = ["aptos", "knee", "odir", "cell-lines", "yeast", "hpa-fields", "eyepacs", "leaves"]
+GRADED_DATASET_NAMES = ["aptos", "knee", "eyepacs", "leaves"]
 
 
 def read_table(path: Path) -> pd.DataFrame:
@@ -18,21 +18,22 @@ def read_table(path: Path) -> pd.DataFrame:
 
 
 def read_groups(data: Path, name: str) -> pd.Series | None:
-    """The patient or microscope field of each training row, where the data set records one."""
+    """The patient, gene or microscope field of each training row, where the data set records one."""
     table = read_table(data / name / "train.csv")
-    if name == "odir":
-        return table.image.str.partition("_")[0]
-    return table.get("patient", table.get("field"))
+    if name in ("odir", "eyepacs"):
+        return table.iloc[:, 0].str.partition("_")[0]
+    return table.get("patient", table.get("field", table.get("gene")))
 
 
 def create_competition(data: Path, name: str, directory: Path) -> tuple[Path, pd.DataFrame]:
     """A competition directory and its test labels.
 
-    The test rows are APTOS's own, each yeast protein's third field, or a fifth of the patients or cells.
+    The test rows are APTOS's own, each yeast protein's third field, or a fifth of the patients, genes or images.
     """
     if name == "aptos":
         return data / name, read_table(data / "aptos-test-grades.csv")
     table = read_table(data / name / "train.csv")
+    table = table[["id", "severity"]] if name == "leaves" else table
     if name == "yeast":
         train, test = table[~table.field.str.endswith("-3")], table[table.field.str.endswith("-3")]
     else:
