@@ -21,7 +21,7 @@ from .extra_data import concatenate_samples, load_extra, load_pseudo
 from .image_specs import create_image_spec
 from ..images.cache import DecodeResults, ImageStore, load_or_compute_array, require_readable
 from ..images.kinds import log_image_kind
-from ..images.reading import Files
+from ..images.reading import Files, Size
 from ..images.statistics import find_scale_outliers
 from ..options.data import SampleOptions
 from ..options.datasets import DatasetOptions
@@ -135,11 +135,9 @@ def load_training_samples(data: Data, options: Mapping[str, Any]) -> Samples:
 # %% ../../nbs/api/datasets/dataset.ipynb #ad8c293c
 def load_dataset(
     samples: Samples,
-    size: int,
+    size: Size,
     test: Unlabelled | None = None,
-    *,
-    enlarge: float | None = None,
-    crop: bool | None = None,
+    geometry: Mapping[str, Any] | None = None,  # Options, of which those of `create_image_spec` are used
     **options: Unpack[DatasetOptions],
 ) -> ImageDataset:
     "The data set of `samples`, with the extra rows that `options` name. Its `store.spec` is the final spec."
@@ -154,7 +152,8 @@ def load_dataset(
     samples = samples.mark_as_used(
         [*(files for each in extra for files in each.files), *(test.sources if test else ())]
     )
-    spec = create_image_spec(samples, size, enlarge=enlarge, crop=crop)
+    names = {"enlarge", "keep_proportions", "crop", "pad"}
+    spec = create_image_spec(samples, size, **{name: each for name, each in (geometry or {}).items() if name in names})
     (log.warning if samples.left_out or samples.are_groups_inferred else log.info)("\n".join(samples.describe()))
     log_image_kind(samples.image_kind, spec.size, is_inferred=samples.is_image_kind_inferred)
     store = ImageStore(spec, cache=settings["cache"], cache_dir=settings["cache_dir"])

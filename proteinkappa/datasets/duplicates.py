@@ -89,7 +89,7 @@ def _scan_images(store: ImageStore, sources: Sequence[Files], fine_file: IO[byte
     first_rows: dict[bytes, int] = {}
     with create_progress_bar("Comparing", len(sources)) as bar:
         for row, planes in enumerate(
-            map_with_prefetch(store.get, sources, threads=None if store.cache == "none" else 1)
+            map_with_prefetch(store.get_content, sources, threads=None if store.cache == "none" else 1)
         ):
             bar.update()
             originals[row] = first_rows.setdefault(hashlib.sha1(planes.data, usedforsecurity=False).digest(), row)

@@ -24,7 +24,15 @@ from ..base.files import PathLike, remove_abandoned_files, write_atomically
 from ..base.messages import InputError, check_choice, create_progress_bar, format_truncated_list, log
 from ..base.threads import map_with_prefetch
 from .reading import Files, ImageSpec, compute_digest, stack_images
-from .shards import ShardEntry, get_record_dtype, index_shard, make_record, read_pixels, write_shard
+from proteinkappa.images.shards import (
+    ShardEntry,
+    get_record_dtype,
+    index_shard,
+    make_record,
+    read_pixels,
+    read_rows,
+    write_shard,
+)
 from .tiff import list_ome_set
 
 # %% ../../nbs/api/images/cache.ipynb #26e3020a
@@ -59,7 +67,8 @@ _DIRECTORY_PATTERN = "v*px-*"
 
 def _get_directory_name(spec: ImageSpec) -> str:
     digest = hashlib.blake2b(ascii(spec).encode(), digest_size=4).hexdigest()
-    return f"v{_VERSION}-{spec.size}px-{spec.n_channels}ch{'-photo' * spec.photo}{'-crop' * spec.crop}-{digest}"
+    size = "x".join(map(str, dict.fromkeys(spec.shape)))
+    return f"v{_VERSION}-{size}px-{spec.n_channels}ch{'-photo' * spec.photo}{'-crop' * spec.crop}-{digest}"
 
 # %% ../../nbs/api/images/cache.ipynb #c5d553d3
 def _compute_key(files: Files, *, follow_references: bool = False) -> bytes:
@@ -79,7 +88,7 @@ def _decode_samples(spec: ImageSpec, sources: Mapping[bytes, Files]) -> Iterator
     def decode_sample(key: bytes) -> tuple[Any, Array] | str:
         try:
             image = spec.load(sources[key])
-            return make_record(key, compute_digest(sources[key]), image, photo=spec.photo), image.planes
+            return make_record(key, compute_digest(sources[key]), image, spec), image.planes
         except InputError as error:
             return str(error)
 
@@ -142,7 +151,7 @@ class ImageStore:
     def __init__(self, spec: ImageSpec, *, cache: str = "disk", cache_dir: PathLike | None = None) -> None:
         check_choice("cache", cache, ["disk", "memory", "none"])
         self.spec, self.cache, self.cache_dir = spec, cache, cache_dir
-        self.shape = spec.n_channels, spec.size, spec.size
+        self.shape = spec.n_channels, *spec.shape
         self._disk = _DiskCache(cache_folder(cache_dir) / _get_directory_name(spec), self.shape)
         self._keys: dict[Files, bytes] = {}
         self._records: dict[bytes, Any] = {}
@@ -173,6 +182,20 @@ class ImageStore:
         planes = self._pixels[key] if key in self._pixels else self._disk.read_sample(key)
         return self.spec.load(files).planes if planes is None else planes
 
+    def get_content(self, files: Files) -> Array:
+        "One sample that `fill` has decoded, without its padding."
+        box = self.spec.get_content_box(self._records[self._keys[files]]["shape"].tolist())
+        return np.ascontiguousarray(self.get(files)[:, *box])
+
+    def get_regions(self, files: Files, boxes: Sequence[tuple[slice, slice]]) -> list[Array]:
+        "Parts of one sample. Once its checksum has been verified, only their rows are read."
+        if (key := self._keys.get(files)) in self._disk.verified_keys:
+            bands: list[Any] = [read_rows(self._disk.entries[key], self.shape, rows) for rows, _ in boxes]
+            if all(band is not None for band in bands):
+                return [band[..., columns] for band, (_, columns) in zip(bands, boxes, strict=True)]
+        planes = self.get(files)
+        return [planes[:, *box] for box in boxes]
+
     def gather(self, sources: Sequence[Files]) -> Array:
         "A batch: samples x channels x height x width."
         return stack_images([self.get(files) for files in sources])
@@ -196,6 +219,14 @@ def _find_keys(store: ImageStore, sources: Sequence[Files]) -> list[bytes]:
     return keys
 
 
+def _log_cache_size(store: ImageStore, byte_count: int) -> None:
+    if store.cache != "none" and byte_count > 10**8:
+        location = "memory" if store.cache == "memory" else store._disk.directory.parent
+        (log.warning if byte_count > 10**9 else log.info)(
+            f"Cache: {byte_count / 1e9:,.1f} GB are needed in {location}."
+        )
+
+
 def _fill_store(store: ImageStore, missing: Mapping[bytes, Files]) -> dict[bytes, str]:
     for directory in store._disk.directory.parent.glob(_DIRECTORY_PATTERN):
         remove_abandoned_files(directory)
@@ -204,6 +235,8 @@ def _fill_store(store: ImageStore, missing: Mapping[bytes, Files]) -> dict[bytes
         if isinstance(result, str):
             errors[key] = result
         else:
+            if index - len(errors) == 1:
+                _log_cache_size(store, len(missing) * result[1].nbytes)
             store._records[key] = result[0]
             pending.append(result)
         if pending and (index == len(missing) or len(pending) * pending[0][1].nbytes >= _SHARD_BYTES):

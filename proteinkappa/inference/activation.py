@@ -32,7 +32,7 @@ def _forward_with_features(model: nn.Module, batch: Tensor) -> tuple[Tensor, Ten
                     model.body.blocks[-1].register_forward_pre_hook(lambda _, inputs: features.append(inputs[0]))
                 )
             features.append(model.forward_features(batch))
-            return model.forward_head(features[-1]), features[0]
+            return model.forward_head(features[-1:], batch.shape[2:]), features[0]
         for layer in (each for each in model.modules() if isinstance(each, nn.Conv2d)):
             hooks.enter_context(layer.register_forward_hook(lambda _, __, output: features.append(output)))
         outputs = model(batch)
@@ -55,6 +55,8 @@ def compute_activation_map(predictor: Predictor, image: Any, label: object = Non
             check_choice("class", names[0] if label is None else str(label), names)
             target = outputs.max() if label is None else outputs[0, names.index(str(label))]
         weighted = torch.autograd.grad(target, features)[0] * features.detach()
-    evidence = (model.as_feature_map(weighted) if isinstance(model, Network) else weighted).sum(1, keepdim=True)
+    evidence = (model.as_feature_map(weighted, planes.shape[1:]) if isinstance(model, Network) else weighted).sum(
+        1, keepdim=True
+    )
     heat = F.interpolate(evidence, planes.shape[1:], mode="bilinear")[0, 0]
     return planes, ((heat - heat.min()) / (heat.max() - heat.min()).clamp_min(1e-30)).numpy()

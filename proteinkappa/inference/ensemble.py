@@ -6,6 +6,7 @@
 __all__ = ['average_outputs', 'combine_members', 'EnsembleOutputs', 'concatenate_outputs', 'predict_outputs']
 
 # %% ../../nbs/api/inference/ensemble.ipynb #3ef85fa2
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import batched
@@ -108,7 +109,7 @@ def predict_outputs(
     "The ensemble's outputs for every image, in order."
     specs = list(dict.fromkeys(spec for member in members for spec in member.specs))
     on_gpu, weights = members[0].is_on_gpu(device), [member.weight for member in members]
-    bs = bs or max(1, min(128, 2 ** (23 if on_gpu else 19) // max(spec.size for spec in specs) ** 2))
+    bs = bs or max(1, min(128, 2 ** (23 if on_gpu else 19) // max(math.prod(spec.shape) for spec in specs)))
     decoded, unreadable, batches = _decode_images(images, specs, store, 2 * bs), dict[int, str](), []
     with retain_freed_memory(not on_gpu):
         for rows in batched(_select_readable(decoded, images.ids, unreadable, skip=skip_unreadable), bs):

@@ -23,6 +23,7 @@ from ..decisions.calibration import Calibrator
 from ..decisions.estimates import Estimate
 from ..decisions.rules import Rule, rule_from_dict
 from ..images.cache import ImageStore
+from ..images.reading import format_size
 from .ensemble import EnsembleOutputs, predict_outputs
 from proteinkappa.inference.manifest import (
     MANIFEST,
@@ -106,7 +107,7 @@ class Predictor:
         return self.rule.to_dict() == self.fitted_rule
 
     def __repr__(self) -> str:
-        models = ", ".join(f"{member.name} at {member.spec.size} px" for member in self.members)
+        models = ", ".join(f"{member.name} at {format_size(member.spec.size)}" for member in self.members)
         return f"Predictor({models}; {self.rule.method} rule; {self.labels.metric} {self.score or 'not measured'})"
 
     @property

@@ -79,7 +79,7 @@ class TorchMember(Member):
         self.model.to(device).eval()
         images = self.preprocess(upload_array(pixels[self.spec], device))
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
-            outputs, embeddings = self.forward(images, concatenate=len(images) * len(VIEWS[self.tta]) <= 16)
+            outputs, embeddings = self.forward(images, concatenate=len(VIEWS[self.tta]) * images[:, 0].numel() <= 2**20)
         if dtype == torch.float16 and not (outputs.isfinite().all() & embeddings.isfinite().all()):  # An overflow
             return self.predict_batch(pixels, device, "fp32")
         features, outlier_scores = embeddings.cpu().numpy(), None
@@ -93,8 +93,8 @@ class TorchMember(Member):
 # %% ../../nbs/api/inference/torch_member.ipynb #616e1677
 def create_probe_pixels(member: TorchMember) -> Tensor:
     "Two float images at the brightness of the member's training images."
-    size, normalisation = member.spec.size, member.normalisation
-    rows, columns = np.mgrid[:size, :size] / size
+    (height, width), normalisation = member.spec.shape, member.normalisation
+    rows, columns = np.mgrid[:height, :width] / (size := max(height, width))
     frequencies = np.arange(1, 2 * member.spec.n_channels + 1).reshape(2, -1, 1, 1)
     pattern = np.sin(9 * frequencies * rows**2 + 4 * columns) + np.sin(0.9 * size * columns**2 + frequencies * rows)
     mean, std = (np.reshape(values, (-1, 1, 1)) for values in (normalisation.mean, normalisation.std))

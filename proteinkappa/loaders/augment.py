@@ -31,7 +31,7 @@ class Augmentation:
     flip : bool
         Flip horizontally and vertically, each with probability 0.5.
     transpose : bool
-        Swap the axes with probability 0.5. With `flip`, this gives the eight symmetries of a square.
+        Swap the axes of square images with probability 0.5. With `flip`, this gives the eight symmetries of a square.
     rotate : float
         The maximum rotation in degrees.
     zoom : float
@@ -139,7 +139,7 @@ def sample_affine_maps(batch: Tensor, settings: Augmentation) -> Tensor:
         linear = linear * (1 - 2 * _sample_bernoulli(batch, 0.5, 1, 2))
     if settings.mirror:
         linear = linear * F.pad(1 - 2 * _sample_bernoulli(batch, 0.5, 1, 1), (0, 1), value=1)
-    if settings.transpose:
+    if settings.transpose and batch.shape[2] == batch.shape[3]:
         linear = torch.where(_sample_bernoulli(batch, 0.5, 1, 1), linear.flip(2), linear)
     return torch.cat([linear, offset[..., None]], 2)
 
@@ -228,6 +228,7 @@ def augment(batch: Tensor, settings: Augmentation) -> Tensor:
 AUGMENTATIONS = {
     "none": Augmentation(),
     "microscopy": Augmentation(flip=True, transpose=True, rotate=180, zoom=0.1, gamma=0.3, noise=0.3),
+    "patches": Augmentation(flip=True, transpose=True, gain=0.3),
     "photo": Augmentation(flip=True, rotate=180, zoom=0.1, border="zeros"),
     "upright": Augmentation(mirror=True, rotate=15, zoom=0.1, shift=0.05, border="border"),
     "minimal": Augmentation(rotate=5, zoom=0.05, shift=0.03, border="border"),

@@ -7,6 +7,7 @@ __all__ = ['generate_batches']
 
 # %% ../../nbs/api/loaders/batches.ipynb #61c3c572
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,21 +17,23 @@ from ..base.threads import get_core_count, map_with_prefetch
 from ..images.cache import ImageStore
 from ..images.reading import stack_images
 from .dataset_index import DatasetIndex, load_resident_pixels
+from .patches import draw_boxes, select_brightest
 from ..models.devices import get_side_stream, upload_array, upload_tensor
 
 # %% ../../nbs/api/loaders/batches.ipynb #4da16a9a
 def _stream_batches(
-    index: DatasetIndex, store: ImageStore, batches: list[list[int]], device: torch.device
+    index: DatasetIndex, store: ImageStore, batches: list[list[int]], device: torch.device, patch_size: int | None
 ) -> Iterator[Tensor]:
     has_streams = device.type == "cuda" and torch.cuda.is_initialized()  # A simulated device has none
     stream = get_side_stream(torch.cuda.current_stream(device).device_index, "upload") if has_streams else None
     is_cached = index.records is not None and store.cache != "none"
 
-    def load_batch(rows: list[int]) -> Tensor:
-        sources = [index.sources[row] for row in rows]
-        pixels = (
-            store.gather(sources) if is_cached else stack_images([store.spec.load(each).planes for each in sources])
-        )
+    def load_batch(job: tuple[list[int], Any]) -> Tensor:
+        sources, boxes = [index.sources[row] for row in job[0]], job[1]
+        if patch_size:
+            pixels = stack_images(list(map(select_brightest, map(store.get_regions, sources, boxes))))
+        else:
+            pixels = stack_images([store.get(each) if is_cached else store.spec.load(each).planes for each in sources])
         if stream is None:
             return torch.from_numpy(pixels)
         with torch.cuda.stream(stream):
@@ -38,8 +41,9 @@ def _stream_batches(
         stream.synchronize()  # Only this thread waits, and only for the copy
         return batch
 
+    jobs = ((rows, patch_size and draw_boxes(len(rows), store.spec.shape, patch_size)) for rows in batches)
     for batch in map_with_prefetch(
-        load_batch, batches, threads=1 if is_cached else None, ahead=2 if is_cached else get_core_count()
+        load_batch, list(jobs), threads=1 if is_cached else None, ahead=2 if is_cached else get_core_count()
     ):
         if stream is not None:  # The batch's memory is not reused until the model has read it
             batch.record_stream(torch.cuda.current_stream(device))
@@ -47,12 +51,16 @@ def _stream_batches(
 
 # %% ../../nbs/api/loaders/batches.ipynb #4f3ea123
 def generate_batches(
-    index: DatasetIndex, store: ImageStore, batches: Iterable[list[int]], device: torch.device
+    index: DatasetIndex,
+    store: ImageStore,
+    batches: Iterable[list[int]],
+    device: torch.device,
+    patch_size: int | None = None,
 ) -> Iterator[tuple[Tensor, ...]]:
     "The pixels, and the targets if there are any, for each list of rows."
-    batches, resident = list(batches), load_resident_pixels(index, store, device)
+    batches, resident = list(batches), None if patch_size else load_resident_pixels(index, store, device)
     if resident is None:
-        images = _stream_batches(index, store, batches, device)
+        images = _stream_batches(index, store, batches, device, patch_size)
     else:
         as_bytes = resident.view(torch.uint8)  # CUDA cannot index every integer dtype
         images = (as_bytes[upload_array(np.array(rows), device)].view(resident.dtype) for rows in batches)

@@ -20,12 +20,13 @@ from fasttransform import Transform
 from torch import Tensor
 
 from ..base.messages import InputError
+from ..images.reading import Size
 from .display import TensorGrade
 from .loader import CachedImageDataLoader
 from .transforms import Augment, ReadImage, Row, Standardise, ToFloat
 from ..options.datasets import CacheOptions
 from ..options.declarations import accepts_options, select_options
-from ..options.training import BlockOptions, PhotoBlockOptions
+from ..options.training import BlockOptions, PhotoBlockOptions, PhotoOptions
 from ..samples.label_parsing import create_grade_scale
 from ..samples.labels import Labels
 from ..samples.names import is_integer, normalise_label
@@ -39,7 +40,7 @@ def create_image_block(reader: ReadImage, options: Mapping[str, Any]) -> Transfo
 # %% ../../nbs/api/loaders/blocks.ipynb #09e3b353
 @accepts_options(BlockOptions)
 def RGBYBlock(
-    size: int = 256, *, channels: Sequence[str] | None = None, **options: Unpack[BlockOptions]
+    size: Size = 256, *, channels: Sequence[str] | None = None, **options: Unpack[BlockOptions]
 ) -> TransformBlock:
     """A block for microscopy images with any number of channels.
 
@@ -47,8 +48,8 @@ def RGBYBlock(
 
     Parameters
     ----------
-    size : int, default=256
-        The side of the images in pixels.
+    size : int or (int, int), default=256
+        The side of the images in pixels, or their height and width.
     channels : list of str, optional
         The channel names, in order. By default they come from the first item's files.
     **options
@@ -66,13 +67,13 @@ def RGBYBlock(
 
 # %% ../../nbs/api/loaders/blocks.ipynb #c83f7d10
 @accepts_options(PhotoBlockOptions)
-def PhotoBlock(size: int = 224, **options: Unpack[PhotoBlockOptions]) -> TransformBlock:
+def PhotoBlock(size: Size = 224, **options: Unpack[PhotoBlockOptions]) -> TransformBlock:
     """A block for photographs and radiographs, which are read as RGB. `get_x` returns a file.
 
     Parameters
     ----------
-    size : int, default=224
-        The side of the images in pixels.
+    size : int or (int, int), default=224
+        The side of the images in pixels, or their height and width.
     **options
 
     Returns
@@ -83,7 +84,12 @@ def PhotoBlock(size: int = 224, **options: Unpack[PhotoBlockOptions]) -> Transfo
     --------
     >>> DataBlock((pk.PhotoBlock(224), pk.GradeBlock), get_x=get_x, get_y=get_y)
     """
-    settings = select_options(options, CacheOptions) | {"size": size, "is_photo": True, "crop": options.get("crop")}
+    settings = select_options(options, CacheOptions) | {
+        "size": size,
+        "is_photo": True,
+        **select_options(options, PhotoOptions),
+    }
+    settings.pop("image_kind", None)
     return create_image_block(ReadImage(None, (), options.get("image_kind"), **settings), options)
 
 # %% ../../nbs/api/loaders/blocks.ipynb #5a2d7bd8

@@ -18,6 +18,7 @@ from fastai.data.transforms import FuncSplitter
 from ..base.arrays import Array
 from ..datasets.dataset import ImageDataset, load_dataset, load_training_samples
 from ..datasets.splits import get_default_fold_count, make_splits
+from ..images.reading import Size
 from .blocks import EncodeTarget, create_image_block
 from .transforms import ReadImage, Row
 from ..models.devices import select_device
@@ -44,25 +45,25 @@ def create_datablock(options: Mapping[str, Any], get_items: Any = None) -> DataB
     return DataBlock(blocks, get_items=get_items, splitter=FuncSplitter(attrgetter("is_valid")), **transforms)
 
 # %% ../../nbs/api/loaders/dataloaders.ipynb #63fd72d4
-def _load_rows(data: Data, size: int, options: LoaderOptions) -> list[Row]:
+def _load_rows(data: Data, size: Size, options: LoaderOptions) -> list[Row]:
     fold = options.get("fold")
     if isinstance(fold, str):
         options, fold = {**options, "fold_column": fold}, None
     samples = load_training_samples(data, options)
-    dataset = load_dataset(samples, size, crop=options.get("crop"), **select_options(options, DatasetOptions))
+    dataset = load_dataset(samples, size, geometry=options, **select_options(options, DatasetOptions))
     if fold is not None and not options.get("folds"):
         options = {**options, "folds": get_default_fold_count(dataset)}
     return create_rows(dataset, *make_splits(dataset, **select_options(options, SplitOptions)).rows(fold or 0))
 
 # %% ../../nbs/api/loaders/dataloaders.ipynb #505ad245
 @accepts_options(LoaderOptions)
-def rgby_datablock(size: int = 256, **options: Unpack[LoaderOptions]) -> DataBlock:
+def rgby_datablock(size: Size = 256, **options: Unpack[LoaderOptions]) -> DataBlock:
     """A `DataBlock` for multilabel images. Its source is a directory, a label file or a DataFrame.
 
     Parameters
     ----------
-    size : int, default=256
-        The side of the images in pixels.
+    size : int or (int, int), default=256
+        The side of the images in pixels, or their height and width.
     **options
 
     Returns
@@ -79,7 +80,7 @@ def rgby_datablock(size: int = 256, **options: Unpack[LoaderOptions]) -> DataBlo
 @accepts_options(LoaderOptions)
 def rgby_dls(
     data: Data,
-    size: int = 256,
+    size: Size = 256,
     bs: int = 64,
     *,
     device: Any = None,
@@ -92,8 +93,8 @@ def rgby_dls(
     ----------
     data : path, DataFrame or Samples
         A competition directory, a label file, or a DataFrame with `images`.
-    size : int, default=256
-        The side of the images in pixels.
+    size : int or (int, int), default=256
+        The side of the images in pixels, or their height and width.
     bs : int, default=64
         The batch size.
     device : str or torch.device, optional
@@ -117,13 +118,13 @@ def rgby_dls(
 
 # %% ../../nbs/api/loaders/dataloaders.ipynb #03a6c134
 @accepts_options(LoaderOptions)
-def ordinal_datablock(size: int = 224, **options: Unpack[LoaderOptions]) -> DataBlock:
+def ordinal_datablock(size: Size = 224, **options: Unpack[LoaderOptions]) -> DataBlock:
     """A `DataBlock` for graded images. Its source is a directory, a label file or a DataFrame.
 
     Parameters
     ----------
-    size : int, default=224
-        The side of the images in pixels.
+    size : int or (int, int), default=224
+        The side of the images in pixels, or their height and width.
     **options
 
     Returns
@@ -140,7 +141,7 @@ def ordinal_datablock(size: int = 224, **options: Unpack[LoaderOptions]) -> Data
 @accepts_options(LoaderOptions)
 def ordinal_dls(
     data: Data,
-    size: int = 224,
+    size: Size = 224,
     bs: int = 32,
     *,
     device: Any = None,
@@ -153,8 +154,8 @@ def ordinal_dls(
     ----------
     data : path, DataFrame or Samples
         A competition directory, a label file, or a DataFrame with `images`.
-    size : int, default=224
-        The side of the images in pixels.
+    size : int or (int, int), default=224
+        The side of the images in pixels, or their height and width.
     bs : int, default=32
         The batch size.
     device : str or torch.device, optional

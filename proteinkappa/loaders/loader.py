@@ -6,6 +6,7 @@
 __all__ = ['CachedImageDataLoader']
 
 # %% ../../nbs/api/loaders/loader.ipynb #6e1a72c6
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -18,39 +19,66 @@ from fastai.data.transforms import Normalize
 from fastai.torch_core import apply, to_detach
 from fastcore.foundation import L
 from fasttransform import Pipeline
-from torch import Tensor
 
 from ..base.arrays import Array
 from ..base.messages import InputError
+from ..images.reading import format_size
 from .batches import generate_batches
 from .dataset_index import DatasetIndex, build_index
 from .display import show_images
 from .frame_items import convert_frame_items
+from .patches import FieldStatistics, draw_boxes, select_brightest
 from .sampling import count_row_repeats, get_shard_length, sample_epoch
 from .transforms import Augment, ReadImage, Standardise, ToFloat
 from ..models.custom_transforms import PillowAdapter, adapt_transforms, is_square_resize
 from ..models.devices import select_device, upload_tensor
 
 # %% ../../nbs/api/loaders/loader.ipynb #58fd3e0e
+def _standardises_fields(dl: Any) -> bool:
+    "Whether `dl` standardises each image, with no transform of the user's that could change its statistics."
+    transforms = [each for each in dl.after_batch.fs if not isinstance(each, ToFloat) and each.split_idx != 0]
+    return len(transforms) == 1 and isinstance(transforms[0], Standardise) and transforms[0].by == "image"
+
+
+def _cut_patches(dl: Any, batch: tuple[Any, ...], patch_size: int | None) -> tuple[Any, ...]:
+    if not patch_size:
+        return batch
+    images, boxes = batch[0].numpy(), draw_boxes(len(batch[0]), batch[0].shape[2:], patch_size)
+    patches = [select_brightest([image[:, *box] for box in pair]) for image, pair in zip(images, boxes, strict=True)]
+    statistics = [FieldStatistics(images.mean((2, 3)), images.std((2, 3)))] if _standardises_fields(dl) else []
+    return torch.from_numpy(np.stack(patches)).as_subclass(type(batch[0])), *batch[1:], *statistics
+
+
 class _IndexedDataLoader(TfmdDL):
     def __init__(self, dataset: Any, *args: Any, rows: DatasetIndex | None = None, **kwargs: Any) -> None:
         self.reader = next(each for each in dataset.tls[0].fs if isinstance(each, ReadImage))
         if self.reader.directories and isinstance(dataset.tls[0].items, pd.DataFrame):
             convert_frame_items(dataset, self.reader)
         for resize in filter(is_square_resize, Pipeline(kwargs.get("after_item")).fs):
-            self.reader.update_spec(size=resize.size[0])
+            self.reader.update_spec(size=resize.size[0], pad=resize.method != "squish" and self.reader.store.spec.pad)
         select_device(kwargs.get("device") or "cpu")
         self.rows = rows or build_index(dataset, self.reader)
         super().__init__(dataset, *args, **{**kwargs, "num_workers": kwargs.get("num_workers") or 0})
 
-    def create_batches(self, samps: Iterable[int]) -> Iterator[tuple[Tensor, ...]]:
-        pipelines = self.dataset.tls
+    def get_patch_size(self) -> int | None:
+        "The side of the patches that this loader yields; None for whole images."
+        return None
+
+    def create_batches(self, samps: Iterable[int]) -> Iterator[tuple[Any, ...]]:
+        pipelines, patch_size = self.dataset.tls, self.get_patch_size()
         device = torch.device("cpu" if torch.utils.data.get_worker_info() else self.device or "cpu")
         is_indexed = len(pipelines) == 1 + (self.rows.targets is not None) and pipelines[0].fs[-1] is self.reader
         if self.after_item.fs or self.before_batch.fs or not is_indexed:
-            return (apply(partial(upload_tensor, device=device), batch) for batch in super().create_batches(samps))
-        batches = generate_batches(self.rows, self.reader.store, self.chunkify(samps), device)
-        return ((images.as_subclass(self.reader.tensor_type), *targets) for images, *targets in batches)
+            for batch in super().create_batches(samps):
+                yield apply(partial(upload_tensor, device=device), _cut_patches(self, batch, patch_size))
+            return
+        chunks, records = list(self.chunkify(samps)), self.rows.records
+        batches = generate_batches(self.rows, self.reader.store, chunks, device, patch_size)
+        for rows, (images, *targets) in zip(chunks, batches, strict=True):
+            batch = images.as_subclass(self.reader.tensor_type), *targets
+            if patch_size and records is not None and _standardises_fields(self):
+                batch = *batch, FieldStatistics(records["mean"][rows], records["std"][rows])
+            yield batch
 
     def wif(self) -> None:
         "Index the cache in a worker process. Unless the worker was forked, it starts with an empty index."
@@ -81,15 +109,24 @@ class _SampledDataLoader(_IndexedDataLoader):
         *args: Any,
         sampling: str = "shuffle",
         oversample: Mapping[Any, int] | str | None = None,
+        patch_size: int | None = None,
         shard: tuple[int, int] = (0, 1),  # This process's rank, and the number of processes
         **kwargs: Any,
     ) -> None:
-        self.sampling, self.oversample, self.shard = sampling, oversample, shard
+        self.sampling, self.oversample, self.patch_size, self.shard = sampling, oversample, patch_size, shard
         super().__init__(dataset, *args, **kwargs)
+        if patch_size and not 8 <= patch_size <= max(self.reader.store.spec.shape):
+            size = format_size(self.reader.store.spec.size)
+            raise InputError(f"`patch_size` must be from 8 to the `size` of the images ({size}), not {patch_size}.")
         if self.bs < 1:
             raise InputError(f"`bs` must be at least 1, not {self.bs}.")
         if self._is_training():
             self.bs: int = max(1, min(self.bs, len(self._get_epoch_rows()) // shard[1]))  # At least one step per epoch
+        elif patch_size:  # Whole images need more memory than patches
+            self.bs = max(1, min(self.bs, 2**21 // math.prod(self.reader.store.spec.shape)))
+
+    def get_patch_size(self) -> int | None:
+        return self.patch_size if self._is_training() else None
 
     def _is_training(self) -> bool:
         return bool(self.shuffle and self.dataset.split_idx == 0 and self.n)
@@ -135,7 +172,7 @@ class CachedImageDataLoader(_SampledDataLoader):
 
     def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> Any:
         if issubclass(cls or type(self), CachedImageDataLoader):
-            settings = {"sampling": self.sampling, "oversample": self.oversample, "shard": self.shard}
+            settings = {name: getattr(self, name) for name in ("sampling", "oversample", "patch_size", "shard")}
             kwargs = {**settings, "rows": self.rows if dataset is None else None, **kwargs}
         return super().new(dataset, cls, **kwargs)
 

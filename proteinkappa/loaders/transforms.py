@@ -8,6 +8,7 @@ __all__ = ['Row', 'find_layout', 'ReadImage', 'ToFloat', 'Augment', 'Standardise
 # %% ../../nbs/api/loaders/transforms.ipynb #e1aa14b7
 import glob
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from fasttransform import Transform
 from PIL import Image
 from torch import Tensor
 
+from ..base.messages import log
+from ..base.threads import map_with_prefetch
 from ..datasets.dataset import ImageDataset
 from ..datasets.image_specs import create_image_spec
 from ..images.cache import ImageStore
@@ -28,8 +31,11 @@ from ..images.kinds import IMAGE_KINDS, infer_image_kind, log_image_kind
 from ..images.pixel_arrays import to_float
 from ..images.reading import Files
 from ..images.statistics import Normalisation, NormaliseBy, estimate_intensity_range, fit_normalisation
-from .augment import AugmentChoice, augment, choose_augmentation
+from .augment import Augmentation, AugmentChoice, augment, choose_augmentation
+from .mirroring import MAX_ROW_COUNT, find_oriented_axes, keep_orientation, reduce_to_thumbnail
+from .patches import FieldStatistics
 from ..models.custom_transforms import TensorMultichannelImage, get_tensor_type
+from ..models.devices import upload_array
 from ..models.preprocessing import get_channel_tensor, normalise, scale_to_float
 from ..options.datasets import CacheOptions
 from ..options.declarations import apply_defaults
@@ -81,6 +87,7 @@ class ReadImage(Transform):
         super().__init__()
         self.store: ImageStore = store  # Otherwise `setups` takes it from a `Row`, or creates it
         self.image_kind, self.settings = image_kind, settings  # A block's options, `size` and `is_photo`
+        self.is_kind_inferred = not image_kind
         self.layout, self.infers_channels = Layout(tuple(channels or ())), channels is None
 
     @property
@@ -101,18 +108,18 @@ class ReadImage(Transform):
         first = items[0]
         if isinstance(first, Row) and first.dataset:
             self.store, self.layout = first.dataset.store, first.samples.layout
-            self.image_kind = first.samples.image_kind
+            self.image_kind, self.is_kind_inferred = first.samples.image_kind, first.samples.is_image_kind_inferred
             self.directories = tuple(filter(None, (first.samples.test_directory, first.samples.root)))
             return
         self.layout = find_layout(first) if self.infers_channels else self.layout
         if self.settings:
-            if is_inferred := not self.image_kind:
+            if self.is_kind_inferred:
                 sources = [self.get_source(items[row]) for row in range(0, len(items), len(items) // 32 + 1)]
                 self.image_kind = infer_image_kind(sources, ())
-            options: Any = {name: self.settings.get(name) for name in ("size", "crop", "is_photo")}
+            options: Any = {name: self.settings.get(name) for name in ("size", "crop", "pad", "is_photo")}
             spec = create_image_spec([self.get_source(first)], image_kind=self.image_kind, **options)
             self.store = ImageStore(spec, **apply_defaults(self.settings, CacheOptions))
-            log_image_kind(self.image_kind, spec.size, is_inferred=is_inferred)
+            log_image_kind(self.image_kind, spec.size, is_inferred=self.is_kind_inferred)
 
     def __call__(self, item: Any, **_: Any) -> TensorMultichannelImage:  # `encodes` would split a tuple of files
         source = self.get_source(item)
@@ -121,18 +128,32 @@ class ReadImage(Transform):
 
 # %% ../../nbs/api/loaders/transforms.ipynb #73c30e83
 class ToFloat(Transform):
-    "Integer pixels as floats in 0..1, reduced to `size` during progressive resizing."
+    "Integer pixels as floats in 0..1, reduced by `scale` during progressive resizing."
 
     order = -100
-    size: int | None = None
+    scale: float = 1
 
     def encodes(self, batch: TensorMultichannelImage) -> TensorMultichannelImage:
         images = scale_to_float(batch.as_subclass(Tensor))
-        if self.size and self.size < images.shape[-1]:
-            images = F.interpolate(images, self.size, mode="bilinear", antialias=True)
+        if self.scale < 1:
+            images = F.interpolate(
+                images, [round(self.scale * side) for side in images.shape[2:]], mode="bilinear", antialias=True
+            )
         return images.as_subclass(type(batch))
 
 # %% ../../nbs/api/loaders/transforms.ipynb #6c59a47f
+def _adapt_flips(settings: Augmentation, dl: Any, *, adds_mirror: bool) -> Augmentation:
+    settings = replace(settings, mirror=True) if adds_mirror else settings
+    if dl.rows.targets is None or not (settings.flip or settings.mirror) or dl.patch_size:
+        return settings
+    rows = np.random.default_rng(0).permutation(dl.n)[:MAX_ROW_COUNT]
+    images = map_with_prefetch(lambda row: reduce_to_thumbnail(dl.reader.store.get(dl.rows.sources[row])), rows)
+    adapted = keep_orientation(settings, *find_oriented_axes(list(images), dl.rows.targets.numpy()[rows]))
+    if adapted != settings:
+        log.warning("The labels depend on the images' orientation, so flips that would change them are not used.")
+    return adapted
+
+
 class Augment(Transform):
     "Augment training batches by `choice`, which may be a change to the image kind's default."
 
@@ -145,6 +166,11 @@ class Augment(Transform):
 
     def setups(self, dl: Any) -> None:
         self.settings = choose_augmentation(self.choice, IMAGE_KINDS[dl.reader.image_kind].augment)
+        given = self.choice if isinstance(self.choice, Mapping) else {}
+        if not isinstance(self.choice, Augmentation) and not {"flip", "mirror"} & given.keys():  # The user's flips stay
+            is_unknown = dl.reader.is_kind_inferred and dl.reader.image_kind == "other"
+            is_default = self.choice in (None, True) or bool(given)
+            self.settings = _adapt_flips(self.settings, dl, adds_mirror=is_unknown and is_default and dl.n >= 40)
         self.intensity_range = estimate_intensity_range(dl.rows.records)
 
     def encodes(self, batch: TensorMultichannelImage) -> TensorMultichannelImage:
@@ -166,6 +192,13 @@ class Standardise(Normalize):
     def setup(self, dl: Any = None, train_setup: bool = False) -> None:
         self.by = self.by or IMAGE_KINDS[dl.reader.image_kind].normalise
         self.normalisation: Normalisation = fit_normalisation(dl.rows.records, self.by)
+
+    def __call__(self, batch: Any, **options: Any) -> Any:
+        if not isinstance(batch, tuple) or not isinstance(batch[-1], FieldStatistics):
+            return super().__call__(batch, **options)
+        images, *targets, fields = batch
+        statistics = [upload_array(each, images.device)[..., None, None] for each in (fields.mean, fields.std)]
+        return normalise(images.as_subclass(Tensor), self.normalisation, statistics).as_subclass(type(images)), *targets
 
     def encodes(self, batch: TensorMultichannelImage) -> TensorMultichannelImage:
         return normalise(batch.as_subclass(Tensor), self.normalisation).as_subclass(type(batch))

@@ -20,5 +20,9 @@ def apply_affine(batch: Tensor, maps: Tensor, padding_mode: str = "reflection") 
     "`batch` resampled under `maps`, which are batch x 2 x 3."
     rows, columns = ((torch.arange(side, device=batch.device) * 2 + 1) / side - 1 for side in batch.shape[2:])
     maps = maps[..., None, None]
+    if (aspect := batch.shape[3] / batch.shape[2]) != 1:
+        x_map, y_map = maps.unbind(1)
+        x_map = torch.stack([x_map[:, 0], x_map[:, 1] / aspect, x_map[:, 2]], 1)
+        maps = torch.stack([x_map, torch.stack([y_map[:, 0] * aspect, y_map[:, 1], y_map[:, 2]], 1)], 1)
     grid = (maps[:, :, 0] * columns + (maps[:, :, 1] * rows[:, None] + maps[:, :, 2])).permute(0, 2, 3, 1)
     return F.grid_sample(batch, grid, padding_mode=padding_mode, align_corners=False)

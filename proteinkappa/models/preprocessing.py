@@ -6,6 +6,7 @@
 __all__ = ['scale_to_float', 'get_channel_tensor', 'normalise']
 
 # %% ../../nbs/api/models/preprocessing.ipynb #7da22231
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -25,11 +26,11 @@ def get_channel_tensor(values: tuple[float, ...], device: torch.device) -> Tenso
     return torch.tensor(values, device=device).view(-1, 1, 1)
 
 
-def normalise(batch: Tensor, normalisation: Normalisation) -> Tensor:
-    "A float batch, standardised by the training set's statistics or by each image's own."
+def normalise(batch: Tensor, normalisation: Normalisation, statistics: Sequence[Tensor] = ()) -> Tensor:
+    "A float batch, standardised by the training set, or by each image's own or given mean and deviation."
     if normalisation.floor is None:
         mean, std = (get_channel_tensor(values, batch.device) for values in (normalisation.mean, normalisation.std))
         return (batch - mean).div_(std)
-    centred = batch - batch.mean((2, 3), keepdim=True)
-    std = centred.square().mean((2, 3), keepdim=True).sqrt()
+    centred = batch - (statistics[0] if statistics else batch.mean((2, 3), keepdim=True))
+    std = statistics[1] if statistics else centred.square().mean((2, 3), keepdim=True).sqrt()
     return centred.div_(torch.maximum(std, get_channel_tensor(normalisation.floor, batch.device)))

@@ -34,6 +34,8 @@ _ANGLES = (2 * torch.rand(8, generator=torch.Generator().manual_seed(0), device=
 def generate_views(batch: Tensor, tta: str) -> Iterator[Tensor]:
     "Each view of a float batch. The first is the batch itself."
     for index, (is_transposed, axes) in enumerate(VIEWS[tta]):
+        if is_transposed and batch.shape[2] != batch.shape[3]:
+            continue
         view = batch.transpose(2, 3) if is_transposed else batch
         view = view.flip(axes) if axes else view
         if tta == "random" and index:
@@ -46,7 +48,7 @@ def average_views(
     model: Callable[[Tensor], tuple[Tensor, Tensor]], batch: Tensor, tta: str, *, concatenate: bool = False
 ) -> tuple[Tensor, Tensor]:
     "The mean outputs over the views, and the first view's embeddings. `model` returns both."
-    view_count = len(VIEWS[tta])
+    view_count = sum(not is_transposed or batch.shape[2] == batch.shape[3] for is_transposed, _ in VIEWS[tta])
     if concatenate:
         results = model(torch.cat(list(generate_views(batch, tta))))
         outputs, embeddings = (each.reshape(view_count, -1, *each.shape[1:]) for each in results)

@@ -15,12 +15,12 @@ from typing import Annotated, Any, Literal, TypedDict
 from ..base.files import PathLike
 from .data import DataOptions, ImageKindOptions, UnlabelledOptions
 from .datasets import CacheOptions, DatasetOptions, SplitOptions
-from .declarations import Option, parse_name_or_mapping, parse_names, parse_numbers
+from .declarations import Option, parse_name_or_mapping, parse_names, parse_numbers, parse_size
 from .stages import Stage
 
 # %% ../../nbs/api/options/training.ipynb #0b9c4906
 AugmentationName = Literal[
-    "none", "minimal", "upright", "microscopy", "photo", "protein_reference", "retina_reference"
+    "none", "minimal", "upright", "microscopy", "patches", "photo", "protein_reference", "retina_reference"
 ]  # training.augment
 HeadName = Literal["sigmoid", "regression", "bounded", "softmax", "cumulative"]  # models.heads
 LossName = Literal[  # training.losses
@@ -53,6 +53,9 @@ class PhotoOptions(ImageKindOptions, total=False):
     "Images and batches"
 
     crop: Annotated[bool | None, Option("crop a photograph's dark border; by default only a fundus is cropped")]
+    pad: Annotated[
+        bool | None, Option("pad images to `size` in place of stretching them; by default unless they are cropped")
+    ]
 
 # %% ../../nbs/api/options/training.ipynb #a6e83206
 class SamplingOptions(TypedDict, total=False):
@@ -67,6 +70,9 @@ class SamplingOptions(TypedDict, total=False):
         Option(
             "repeat rows of rare classes, automatically or by factors such as 8=4,20=2", parse=parse_name_or_mapping
         ),
+    ]
+    patch_size: Annotated[
+        int | None, Option("train on random patches of this side, and predict whole images; 0 for none", minimum=0)
     ]
 
 # %% ../../nbs/api/options/training.ipynb #9564ddb8
@@ -161,7 +167,12 @@ class RecipeOptions(BatchOptions, ModelOptions, OptimisationOptions, total=False
     arch: Annotated[
         str, Option("the backbone: any timm name; a custom model needs `learner_factory`", "resnet18.a1_in1k")
     ]
-    size: Annotated[int, Option("the side of the model's input in pixels", 256)]
+    size: Annotated[
+        int | Sequence[int], Option("the images' side in pixels, or their height and width", 256, parse=parse_size)
+    ]
+    keep_proportions: Annotated[
+        bool, Option("give the area of `size` the files' usual proportions; off once `size` is given", False)
+    ]
     enlarge: Annotated[
         float | None, Option("limit `size` to this multiple of the files' own; off once `size` is given", minimum=0)
     ]
@@ -171,6 +182,9 @@ class RecipeOptions(BatchOptions, ModelOptions, OptimisationOptions, total=False
     keep_best: Annotated[bool, Option("keep the epoch with the best validation score, which biases that score", False)]
     patience: Annotated[int | None, Option("stop after more than this many epochs without improvement", minimum=0)]
     tta: Annotated[TTAName | None, Option("the test-time augmentation; by default the image kind's")]
+    usual_tta: Annotated[
+        TTAName | None, Option("the default of `tta`, less the flips that do not train", python_only=True)
+    ]
     rule: Annotated[str | None, Option("the decision rule: a method of fit_thresholds or fit_cutpoints")]
     all_rules: Annotated[bool, Option("for multilabel data: also write a submission for each reference rule", False)]
     shares: Annotated[

@@ -325,7 +325,7 @@ def plot_history(histories: Sequence[Sequence[Mapping[str, float]]], metric: str
             (losses, "valid_loss", _ORANGE),
             (score, "score", _ORANGE),
         ]:
-            axis.plot(range(1, len(history) + 1), [epoch[name] for epoch in history], ".-", color=colour)
+            axis.plot(range(1, len(history) + 1), [epoch.get(name, np.nan) for epoch in history], ".-", color=colour)
             axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     losses.legend(["training", "validation"])
     return figure

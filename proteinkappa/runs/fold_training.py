@@ -6,6 +6,7 @@
 __all__ = ['train_fold', 'FoldResult', 'create_custom_code', 'load_fold']
 
 # %% ../../nbs/api/runs/fold_training.ipynb #8857f7c9
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -41,8 +42,12 @@ from ..training.schedules import fit_stages
 
 # %% ../../nbs/api/runs/fold_training.ipynb #344208b8
 def _predict_and_fit_detector(job: FoldJob, learn: Any) -> tuple[TorchMember, Array, OutOfFoldPredictions | None]:
-    member, dl, samples = create_member(learn, job.recipe.tta), learn.dls.valid, job.splits.dataset.samples
-    rows, predict = sample_rows(len(samples)), partial(predict_sources, predict=predict_across_ranks)
+    member, dl, samples = (
+        create_member(learn, job.recipe.tta, job.recipe.usual_tta),
+        learn.dls.valid,
+        job.splits.dataset.samples,
+    )
+    rows, predict = sample_rows(len(samples), member.spec), partial(predict_sources, predict=predict_across_ranks)
     reference: Any = predict(replace(member, tta="none"), dl, [samples.files[row] for row in rows])
     training = reference.embeddings[np.isin(rows, job.get_rows()[0])]
     if job.fold is None:
@@ -68,8 +73,9 @@ def _save_fold(job: FoldJob, learn: Any, result: dict[str, Any]) -> None:
     run_on_rank_zero(write_files)
 
 # %% ../../nbs/api/runs/fold_training.ipynb #e870e662
-def _cancel_validation(_: Callback) -> None:
-    raise CancelValidException()
+def _cancel_validation(validates_last_epoch: bool, callback: Callback) -> None:
+    if not (validates_last_epoch and callback.epoch == callback.n_epoch - 1):
+        raise CancelValidException()
 
 
 def _create_fold_callbacks(job: FoldJob, learn: Any) -> tuple[HistoryCallback, DeadlineCallback, list[Callback]]:
@@ -80,9 +86,15 @@ def _create_fold_callbacks(job: FoldJob, learn: Any) -> tuple[HistoryCallback, D
         else HistoryCallback(max_epochs=job.max_epochs)
     )
     test_count = len(dataset.test.ids) if dataset.test else 0
-    view_count = len(VIEWS[recipe.tta]) * (learn.dls.valid.n + ((job.fold or 0) + 1) * test_count)
-    deadline = DeadlineCallback(job.deadline, view_count + len(sample_rows(len(dataset.samples))))
-    others = [] if validates else [Callback(before_validate=_cancel_validation)]
+    view_count = len(VIEWS[recipe.tta or recipe.usual_tta or "flips"]) * (
+        learn.dls.valid.n + ((job.fold or 0) + 1) * test_count
+    )
+    view_count += len(sample_rows(len(dataset.samples), spec := dataset.store.spec))
+    patch_count = math.prod(side / min(side, recipe.patch_size or side) for side in spec.shape)
+    deadline = DeadlineCallback(job.deadline, round(view_count * patch_count))
+    is_monitored = recipe.keep_best or recipe.patience is not None or "learner_factory" in job.custom
+    is_costly = patch_count > 4 and not is_monitored
+    others = [Callback(before_validate=partial(_cancel_validation, validates))] * (is_costly or not validates)
     return history, deadline, [history, deadline, StepProgress(), *others, *create_distributed_callbacks()]
 
 # %% ../../nbs/api/runs/fold_training.ipynb #dc376774

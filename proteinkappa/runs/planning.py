@@ -11,18 +11,22 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..base.files import PathLike
 from ..base.messages import InputError, check_choice, log
 from ..datasets.dataset import ImageDataset, load_dataset, load_training_samples
+from ..datasets.image_specs import probe_examples
 from ..datasets.splits import Splits, get_default_fold_count, make_splits
-from ..images.kinds import IMAGE_KINDS
+from ..images.kinds import is_single_object
+from ..images.reading import get_shape
 from ..inference.manifest import find_predictor_directory
 from ..inference.submission import get_answer_columns
 from ..options.data import UnlabelledOptions
 from ..options.datasets import DatasetOptions, SplitOptions
 from ..options.declarations import apply_defaults, get_declared_options, select_options
 from ..options.training import ModelOptions, OptimisationOptions, RecipeOptions, TrainOptions
-from .recipes import DefaultViews, Recipe, choose_recipe
+from .recipes import MIN_FIELD_SIZE, Recipe, choose_recipe
 from .run_directory import check_outside_data, compute_fingerprint
 from ..samples.labels import Labels
 from ..samples.loading import Data
@@ -34,13 +38,14 @@ from ..samples.unlabelled import find_test_set
 LEARNER_OPTIONS = ("arch", "loss", *get_declared_options(ModelOptions), *get_declared_options(OptimisationOptions))
 
 
-def _limit_default_views(recipe: Recipe) -> Recipe:
-    if not isinstance(recipe.tta, DefaultViews):
-        return recipe
-    from proteinkappa.loaders.augment import choose_augmentation, limit_views
-
-    settings = choose_augmentation(recipe.augment, IMAGE_KINDS[recipe.image_kind].augment)
-    return replace(recipe, tta=limit_views(str(recipe.tta), settings))
+def _has_large_fields(samples: Samples, options: TrainOptions) -> bool:
+    "Whether the images are microscopy fields of several cells, at over twice the patches' size or with patches given."
+    if (samples.image_kind, samples.labels.task) != ("microscopy", "multilabel") or "patch_size" in options:
+        return samples.image_kind == "microscopy" and bool(options.get("patch_size"))
+    images = probe_examples(samples)
+    sides = [min(each.shape) for each in images] or [0]
+    side = min(np.median(sides), *(get_shape(options["size"]) if "size" in options else ()), np.inf)
+    return bool(side >= MIN_FIELD_SIZE and np.mean([is_single_object(each.planes) for each in images]) < 0.5)
 
 
 def resolve_recipe(samples: Samples, options: TrainOptions) -> Recipe:
@@ -51,13 +56,15 @@ def resolve_recipe(samples: Samples, options: TrainOptions) -> Recipe:
         )
     labels, kind, resolved = samples.labels, samples.image_kind, apply_defaults(options, TrainOptions)
     changes = select_options(options, RecipeOptions) | {"image_kind": kind, "epochs": resolved["epochs"]}
-    recipe = choose_recipe(resolved["recipe"], labels.task, labels.titles, **changes)
+    recipe = choose_recipe(
+        resolved["recipe"], labels.task, labels.titles, has_fields=_has_large_fields(samples, options), **changes
+    )
     check_choice("rule", recipe.rule or labels.methods[0], labels.methods)
     if recipe.shares and (len(recipe.shares) != len(labels.names) or not recipe.all_rules):
         raise InputError(
             f"`shares` needs `all_rules` (--all-rules), and one number for each of the {len(labels.names)} classes."
         )
-    return _limit_default_views(recipe)
+    return recipe
 
 # %% ../../nbs/api/runs/planning.ipynb #ab1c2e96
 def check_training_options(recipe: Recipe, labels: Labels, options: TrainOptions) -> None:
@@ -128,7 +135,7 @@ def plan_run(data: Data, out: Path, options: TrainOptions) -> tuple[Recipe, Spli
         get_answer_columns(test.sample, samples.labels)
     check_training_options(recipe, samples.labels, options)
     settings = select_options(options, DatasetOptions)
-    dataset = load_dataset(samples, recipe.size, test, enlarge=recipe.enlarge, crop=recipe.crop, **settings)
+    dataset = load_dataset(samples, recipe.size, test, vars(recipe), **settings)
     log.info(f"Test images: {len(test.ids) if test else 0:,}")
     splits = _choose_splits(dataset, recipe, select_options(options, SplitOptions))
     log.info("\n".join(splits.describe()))

@@ -55,7 +55,8 @@ def create_network(
         arch, channel_count, max(sides), task.class_count, head, options["pool"], options["hidden"], options["dropout"]
     )
     weights = find_weights(arch, options["weights"]) if load_timm else None
-    model = create_working_network(spec, weights, drop_path=options["drop_path"])
+    shapes = [sides, dls.train.reader.store.spec.shape] if getattr(dls.train, "patch_size", None) else [sides]
+    model = create_working_network(spec, weights, drop_path=options["drop_path"], shapes=shapes)
     if load_timm and options["fourth_filter"] == "red_blue" and channel_count == 4:
         initialise_fourth_filter(model.body)
     with torch.no_grad():

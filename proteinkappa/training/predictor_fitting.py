@@ -8,6 +8,7 @@ __all__ = ['get_custom_transforms', 'find_validation_transforms', 'create_member
 
 # %% ../../nbs/api/training/predictor_fitting.ipynb #aacf2080
 import json
+import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -33,6 +34,7 @@ from ..decisions.thresholds import fit_thresholds
 from ..evaluation.out_of_fold import OutOfFoldPredictions, create_predictor, fit_and_score_rule
 from ..evaluation.run import EPOCH_SELECTION_NOTE
 from ..images.kinds import IMAGE_KINDS
+from ..images.reading import ImageSpec
 from ..inference.ensemble import predict_outputs
 from ..inference.member import ModelOutputs
 from ..inference.predictor import Predictor
@@ -77,7 +79,10 @@ class _Batches(list[Any]):
 
 
 def _check_same_outputs(learn: Any, member: TorchMember) -> None:
-    dl, recorder_state = learn.dls.valid.new(shuffle=False, bs=4, num_workers=0), dict(vars(learn.recorder))
+    dl, recorder_state = (
+        learn.dls.valid.new(shuffle=False, bs=min(4, learn.dls.valid.bs), num_workers=0),
+        dict(vars(learn.recorder)),
+    )
     batch = dl.one_batch()
     with learn.no_bar():
         logits = learn.get_preds(dl=_Batches([batch]), act=noop)[0].as_subclass(torch.Tensor).float()
@@ -102,8 +107,8 @@ def _check_same_outputs(learn: Any, member: TorchMember) -> None:
         )
 
 # %% ../../nbs/api/training/predictor_fitting.ipynb #3a6fac40
-def _get_default_views(dl: Any) -> str:
-    tta = IMAGE_KINDS[dl.reader.image_kind or "other"].tta
+def _get_default_views(dl: Any, usual_tta: str | None) -> str:
+    tta = usual_tta or IMAGE_KINDS[dl.reader.image_kind or "other"].tta
     return next((limit_views(tta, each.settings) for each in dl.after_batch.fs if isinstance(each, Augment)), tta)
 
 
@@ -113,7 +118,7 @@ def _get_learner_provenance(learn: Any) -> Provenance:
     return recorded if is_tracked else merge_provenance([recorded, create_loader_provenance(learn.dls.train)])
 
 
-def create_member(learn: Any, tta: str | None = None) -> TorchMember:
+def create_member(learn: Any, tta: str | None = None, usual_tta: str | None = None) -> TorchMember:
     "A copy of `learn`'s model as it is now, with its preprocessing."
     dl = learn.dls.valid
     standardise = next((each for each in dl.after_batch.fs if isinstance(each, Standardise)), None)
@@ -130,7 +135,7 @@ def create_member(learn: Any, tta: str | None = None) -> TorchMember:
         spec=dl.reader.store.spec,
         normalisation=standardise.normalisation,
         transforms=find_validation_transforms(dl),
-        tta=tta or _get_default_views(learn.dls.train),
+        tta=tta or _get_default_views(learn.dls.train, usual_tta),
         provenance=_get_learner_provenance(learn),
     )
     check_choice("tta", member.tta, VIEWS)
@@ -148,14 +153,14 @@ def predict_sources(
 
 def add_detector(member: TorchMember, dl: Any, train_embeddings: Array, valid_embeddings: Array) -> TorchMember:
     "`member` with a detector, whose minimum sharpness comes from a sample of the training loader `dl`."
-    pixels = (dl.reader.store.gather([dl.rows.sources[row]]) for row in sample_rows(dl.n))
+    pixels = (dl.reader.store.gather([dl.rows.sources[row]]) for row in sample_rows(dl.n, member.spec))
     sharpness = torch.cat([measure_sharpness(member.preprocess(torch.from_numpy(each))) for each in pixels])
     return replace(member, detector=fit_outlier_detector(train_embeddings, valid_embeddings, sharpness.numpy()))
 
 
-def sample_rows(row_count: int) -> Array:
-    "A fixed sample of rows, large enough for the detector."
-    return np.random.default_rng(0).permutation(row_count)[:400]
+def sample_rows(row_count: int, spec: ImageSpec) -> Array:
+    "A fixed sample of rows, large enough for the detector. It is smaller for large images."
+    return np.random.default_rng(0).permutation(row_count)[: 400 if math.prod(spec.shape) <= 320**2 else 100]
 
 # %% ../../nbs/api/training/predictor_fitting.ipynb #3e265d46
 def collect_out_of_fold(dl: Any, outputs: Array, fold: int = 0) -> OutOfFoldPredictions:
@@ -215,7 +220,7 @@ def fit_predictor(learn: Any, *, tta: TTAName | None = None, rule: str | None = 
     check_choice("rule", rule or labels.methods[0], labels.methods)
     sources, (rows, notes) = learn.dls.train.rows.sources, _select_unseen_rows(dl, member.provenance or Provenance())
     training: Any = predict_sources(
-        replace(member, tta="none"), dl, [sources[row] for row in sample_rows(len(sources))]
+        replace(member, tta="none"), dl, [sources[row] for row in sample_rows(len(sources), member.spec)]
     )
     validated: Any = predict_sources(member, dl, dl.rows.sources)
     member = add_detector(member, learn.dls.train, training.embeddings, validated.embeddings[rows])

@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 
 from ..images.previews import create_figure
 from ..loaders.transforms import ToFloat
-from ..models.network import Network, accepts_size
+from ..models.network import Network, accepts_shape
 from ..options.stages import Stage
 from .compatibility import freeze_parameter_groups, set_hyperparameters
 from .tasks import get_task
@@ -88,9 +88,10 @@ class StageScheduler(Callback):
         freeze_parameter_groups(learn, -1 if stage.frozen else 0)
         learn.loss_func = get_task(learn.dls).resolve_loss(stage.loss)[0] if stage.loss else self.original_loss
         for resizer in self.resizers:
-            full_size = learn.dls.train.reader.store.spec.size
-            size = stage.get_size(self.stage_epoch, full_size)
-            resizer.size = size if size < full_size and accepts_size(get_model(learn.model), size) else None
+            shape = [min(side, learn.dls.train.patch_size or side) for side in learn.dls.train.reader.store.spec.shape]
+            scale = stage.get_size(self.stage_epoch, min(shape)) / min(shape)
+            is_reduced = scale < 1 and accepts_shape(get_model(learn.model), [round(scale * side) for side in shape])
+            resizer.scale = scale if is_reduced else 1
         if self.base_seed is not None:
             seed_epoch(learn.dls.train, self.base_seed, epoch)
 
@@ -109,7 +110,7 @@ class StageScheduler(Callback):
         if learn.opt is not None:
             freeze_parameter_groups(learn, 0)
         for resizer in self.resizers:
-            resizer.size = None
+            resizer.scale = 1
 
 # %% ../../nbs/api/training/schedules.ipynb #daf96227
 def fit_stages(
