@@ -10,6 +10,7 @@ __all__ = ['COMMANDS', 'register_command', 'run_audit', 'run_train', 'run_blend'
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,8 @@ def run_predict(run: str, data: str, **options: Any) -> None:
     given, predictor = apply_defaults(options, PredictionOutputOptions), pk.load_predictor(run)
     paths = {SUBMISSION: given["out"], SCORES: given["scores"], DETAILS: given["details"]}
     _check_outputs(paths, [data, *select_options(options, UnlabelledOptions).values()], given["overwrite"])
-    predictions = predictor.predict(data, **select_options(options, PredictOptions))
+    predict: Any = partial(predictor.predict_cells, masks=given["masks"]) if given["masks"] else predictor.predict
+    predictions = predict(data, **select_options(options, PredictOptions))
     predictions.write_submission(given["out"], overwrite=given["overwrite"])
     if given["scores"]:
         predictions.write_scores(given["scores"], overwrite=given["overwrite"])

@@ -67,7 +67,7 @@ def create_image_spec(
         is_graded = (
             samples.labels.task == "ordinal"
             and not names
-            and all(each.colour or len(each.planes) == 1 for each in images)
+            and all((each.colour and not each.has_fourth_stain) or len(each.planes) == 1 for each in images)
         )
         image_kind = samples.image_kind
         is_photo = is_graded or (image_kind in ("fundus", "radiograph") and count in (1, 3))
@@ -88,6 +88,8 @@ def create_image_spec(
         z_projection=z_projection,
         channel_names=names or (first.channel_names if first else ()),
         expand_grey=bool(first and first.colour and count == 3),
-        apply_display_palette=False,  # This and the next default exist only for format 1 predictors
+        requires_names=not names and len({each.channel_names for each in images}) == 1,
+        apply_false_colour=False,  # The defaults of these three exist only for predictors of earlier formats
+        apply_display_palette=False,
         uniform_reduction=True,
     )

@@ -63,7 +63,9 @@ def _describe_overlap(predictor: Predictor, samples: Samples, records: Array, is
 # %% ../../nbs/api/evaluation/scoring.ipynb #847e62c5
 def evaluate_samples(predictor: Predictor, samples: Samples, **options: Any) -> Evaluation:
     "Score `predictor` on the `samples` that it did not train on, with the `options` of inference and of the cache."
-    store = ImageStore(predictor.members[0].spec, **select_options(options, CacheOptions))
+    store = ImageStore(
+        predictor.members[0].spec.with_channel_names(samples.page_names), **select_options(options, CacheOptions)
+    )
     records = store.fill(samples.files).records
     is_trained = merge_provenance(member.provenance for member in predictor.members).match_images(records)
     if is_trained.all():
@@ -73,7 +75,9 @@ def evaluate_samples(predictor: Predictor, samples: Samples, **options: Any) -> 
         )
     rows, notes = np.flatnonzero(~is_trained), _describe_overlap(predictor, samples, records, is_trained)
     unseen, inference = samples.take(rows), select_options(options, InferenceOptions)
-    predictions = predictor.predict(Unlabelled(unseen.ids, unseen.files), store=store, **inference)
+    predictions = predictor.predict(
+        Unlabelled(unseen.ids, unseen.files), store=store, channels=samples.page_names, **inference
+    )
     readable = np.setdiff1d(np.arange(len(rows)), list(predictions.unreadable))
     scored = unseen.take(readable)
     evaluation = evaluate_outputs(

@@ -21,6 +21,7 @@ from PIL import Image, UnidentifiedImageError
 from ..base.arrays import Array
 from ..base.files import PathLike
 from ..base.messages import InputError
+from .dicom import DICOM_SUFFIXES, decode_dicom
 from .photo_formats import decode_photo_format
 from proteinkappa.images.pixel_arrays import (
     MAX_IMAGE_BYTES,
@@ -67,8 +68,7 @@ _DECODERS = {b"II": decode_tiff, b"MM": decode_tiff, b"\x93N": _decode_npy}
 
 # %% ../../nbs/api/images/decoding.ipynb #f960ba11
 _BIO_FORMATS = "convert it to OME-TIFF with Bio-Formats (`bfconvert IN OUT.ome.tif`) or Fiji"
-_DICOM = "is DICOM, which is not supported; convert it to PNG with DCMTK (`dcmj2pnm +on2 IN OUT.png`) or pydicom"
-UNSUPPORTED_FORMATS = {".dcm": _DICOM, ".dicom": _DICOM} | {
+UNSUPPORTED_FORMATS = {
     suffix: f"is {name}, which is not supported; {_BIO_FORMATS}"
     for suffix, name in {".czi": "Zeiss CZI", ".nd2": "Nikon ND2", ".lif": "Leica LIF", ".oib": "Olympus OIB"}.items()
 }
@@ -76,7 +76,7 @@ UNSUPPORTED_FORMATS = {".dcm": _DICOM, ".dicom": _DICOM} | {
 # %% ../../nbs/api/images/decoding.ipynb #579c80ed
 def _is_decoder_error(error: Exception) -> bool:
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    libraries = ("PIL", "tifffile", "imagecodecs", "numpy.lib._npyio")
+    libraries = ("PIL", "tifffile", "pydicom", "imagecodecs", "numpy.lib._npyio")
     return isinstance(error, OSError | cv2.error) or any(module.startswith(libraries) for module in modules)
 
 
@@ -85,7 +85,7 @@ def _describe_error(error: Exception) -> str | None:
         InputError: str(error),
         FileNotFoundError: "is missing",
         Image.DecompressionBombError: SIZE_LIMIT_MESSAGE,
-        UnidentifiedImageError: "is unreadable: it is not a PNG, JPEG, TIFF, BMP, WebP or NumPy file",
+        UnidentifiedImageError: "is unreadable: it is not a PNG, JPEG, TIFF, BMP, WebP, PPM, DICOM or NumPy file",
         MemoryError: None,
     }
     default = f"is unreadable: {getattr(error, 'strerror', None) or error}" if _is_decoder_error(error) else None
@@ -113,8 +113,9 @@ def decode_file(source: PathLike | bytes, options: DecodeOptions = DecodeOptions
                 header = file.read(132)
         if not header:
             raise InputError("is empty (0 bytes)")
-        suffix = ".dcm" if header[128:] == b"DICM" else "" if isinstance(source, bytes) else Path(source).suffix.lower()
+        suffix = "" if isinstance(source, bytes) else Path(source).suffix.lower()
         if suffix in UNSUPPORTED_FORMATS:
             raise InputError(UNSUPPORTED_FORMATS[suffix])
-        decoder = _DECODERS.get(header[:2], _decode_photo_file)
+        is_dicom = header[128:] == b"DICM" or (suffix in DICOM_SUFFIXES and header[1:2] == b"\0")  # Or no preamble
+        decoder = decode_dicom if is_dicom else _DECODERS.get(header[:2], _decode_photo_file)
         return decoder(io.BytesIO(source) if isinstance(source, bytes) else Path(source), options)

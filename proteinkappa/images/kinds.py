@@ -127,6 +127,7 @@ def _probe_images(sources: Sequence[Files], count: int = 24) -> list[tuple[bool,
         with suppress(InputError):
             image = _probe_channels(source)
             is_stack = not image.colour and not image.alpha and len(image.planes) > 1
+            is_stack |= image.has_fourth_stain
             planes = image.planes[: 3 if image.colour else 1]
             step = max(1, min(planes.shape[1:]) // 256)  # Subsampling keeps the intensities
             probed.append((is_stack, is_two_tone(planes[:, ::step, ::step]), create_thumbnail(planes)))

@@ -79,7 +79,8 @@ def _get_orientation(image: Image.Image) -> object:
 
 def _get_pixels(image: Image.Image) -> Array:
     is_direct = image.mode in ("L", "LA", "RGB", "RGBA", "I", "F") or image.mode.startswith("I;16")
-    return np.asarray(image if is_direct else image.convert("RGB"))
+    pixels = np.asarray(image if is_direct else image.convert("RGB"))
+    return pixels.astype(np.uint16) if (image.format, image.mode) == ("PPM", "I") else pixels
 
 # %% ../../nbs/api/images/photo_formats.ipynb #2664ea69
 def _to_decoded_image(
@@ -97,9 +98,9 @@ def decode_pillow_image(image: Image.Image, options: DecodeOptions) -> DecodedIm
 
 # %% ../../nbs/api/images/photo_formats.ipynb #7306af56
 def decode_photo_format(data: bytes, options: DecodeOptions) -> DecodedImage:
-    "The image in the PNG, JPEG, BMP or WebP file whose content is `data`."
+    "The image in the PNG, JPEG, BMP, WebP or Netpbm file whose content is `data`."
     data = _drop_png_metadata(data) if data.startswith(b"\x89PNG") else data
-    with Image.open(file := io.BytesIO(data), formats=["PNG", "JPEG", "BMP", "WEBP"]) as image:
+    with Image.open(file := io.BytesIO(data), formats=["PNG", "JPEG", "BMP", "WEBP", "PPM"]) as image:
         shape, orientation, min_side = (image.height, image.width), _get_orientation(image), options.min_side
         check_size(*shape, len(image.getbands()), len(data))
         factor = get_reduction_factor(shape, min_side)

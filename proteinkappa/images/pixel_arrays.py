@@ -27,6 +27,14 @@ class DecodedImage:
     alpha: bool = False  # The file marks its last plane as transparency, though it may be a stain
     channel_names: tuple[str, ...] = ()  # From the file's metadata
 
+    @property
+    def has_fourth_stain(self) -> bool:
+        "Whether a fourth plane varies as a stain does. Transparency is constant, or mostly opaque or clear."
+        if len(self.planes) != 4:
+            return False
+        values = to_float(self.planes[3])
+        return bool(np.ptp(values) > 0 and not ((values == 1).mean() > 0.1 and np.isin(values, (0, 1)).mean() > 0.8))
+
 # %% ../../nbs/api/images/pixel_arrays.ipynb #11571af6
 @dataclass(frozen=True)
 class DecodeOptions:
@@ -39,6 +47,7 @@ class DecodeOptions:
     full_scale: int | None = None  # The stored value that maps to 1; the dtype's maximum by default
     rgb: bool = False  # The caller expects colour, so an array's fourth channel is alpha
     apply_display_palette: bool = False  # Return the displayed colours of an 8-bit channel, not its intensities
+    apply_false_colour: bool = False  # The same for a palette that does not rise in brightness
     single_file: bool = False  # Do not follow an OME file's references to other files
 
 # %% ../../nbs/api/images/pixel_arrays.ipynb #1fae603a

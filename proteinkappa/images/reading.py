@@ -44,9 +44,8 @@ def stack_images(arrays: Sequence[Array]) -> Array:
 
 # %% ../../nbs/api/images/reading.ipynb #cde28e08
 def _decode_channel_file(path: PathLike, options: DecodeOptions) -> Array:
-    image = decode_file(
-        path, DecodeOptions(z_projection=options.z_projection, full_scale=options.full_scale, single_file=True)
-    )
+    shared = {name: getattr(options, name) for name in ("z_projection", "full_scale", "apply_false_colour")}
+    image = decode_file(path, DecodeOptions(single_file=True, **shared))
     planes = image.planes[:-1] if image.alpha else image.planes
     if len(planes) > 1 and not image.colour:
         raise InputError(
@@ -185,6 +184,8 @@ class ImageSpec:
     expand_grey: bool = False  # The files are RGB, so a grey file stands for three equal channels
     apply_display_palette: bool = True  # Where three channels are expected
     uniform_reduction: bool = False  # A file and its array are reduced by the same factors
+    apply_false_colour: bool = True
+    requires_names: bool = False  # `channel_names` come from the training files, so other names are other stains
     pad: bool = False  # Keep the image's proportions, and fill the rest
 
     def __post_init__(self) -> None:
@@ -201,6 +202,10 @@ class ImageSpec:
         "The rows and columns of the array that a file of `source_shape` fills, unless it is cropped."
         return get_content_box(source_shape if self.pad and not self.crop else self.shape, self.shape)
 
+    def with_channel_names(self, names: Sequence[str] | None) -> "ImageSpec":
+        "This spec for files whose channels have these `names`, if any are given."
+        return replace(self, channel_names=tuple(names)) if names else self
+
     def load(self, source: Source) -> DecodedImage:
         "The pixels of `source`, at its own bit depth."
         return _load_with_spec(source, self)
@@ -209,11 +214,15 @@ class ImageSpec:
 def _load_with_spec(source: Source, spec: ImageSpec) -> DecodedImage:
     min_side = (min if spec.pad else max)(spec.shape) * 5 // 4  # With a margin for cropping
     is_rgb = spec.n_channels == 3
-    shared = {
-        name: getattr(spec, name) for name in ("uniform_reduction", "z_projection", "channel_names", "full_scale")
-    }
+    names = "uniform_reduction", "z_projection", "channel_names", "full_scale", "apply_false_colour"
+    shared = {name: getattr(spec, name) for name in names}
     options = DecodeOptions(min_side, rgb=is_rgb, apply_display_palette=is_rgb and spec.apply_display_palette, **shared)
     image = _decode_source(source, options)
+    if spec.requires_names and spec.channel_names and image.channel_names not in ((), spec.channel_names):
+        raise InputError(
+            f"has the channels {', '.join(image.channel_names)}, where {', '.join(spec.channel_names)} were expected; "
+            "list its channels in that order in `channels` (--channels)"
+        )
     planes = _get_photo_planes(image) if spec.photo or spec.expand_grey else _get_stain_planes(image, spec.n_channels)
     if len(planes) != spec.n_channels:
         raise InputError(f"has {len(planes)} channels, where {spec.n_channels} were expected")

@@ -63,6 +63,7 @@ class Normalisation:
     std: tuple[float, ...]
     floor: tuple[float, ...] | None = None
     levels: tuple[float, ...] | None = None  # The minimum, median and maximum level of the training images
+    maximum: float | None = None  # Their brightest pixel
 
 # %% ../../nbs/api/images/statistics.ipynb #2b6627d7
 def _summarise_levels(means: Array | float, stds: Array) -> tuple[float, ...] | None:
@@ -77,7 +78,7 @@ def _use_given_statistics(records: Array, mean: Sequence[float], std: Sequence[f
             f"`normalise` needs {channel_count} means and positive standard deviations, not {mean} and {std}."
         )
     levels = _summarise_levels(records["mean"], records["std"])
-    return Normalisation(tuple(map(float, mean)), tuple(map(float, std)), None, levels)
+    return Normalisation(tuple(map(float, mean)), tuple(map(float, std)), None, levels, float(records["max"].max()))
 
 # %% ../../nbs/api/images/statistics.ipynb #cac33852
 def fit_normalisation(records: Array, by: NormaliseBy) -> Normalisation:
@@ -94,9 +95,8 @@ def fit_normalisation(records: Array, by: NormaliseBy) -> Normalisation:
     std = np.where(std > 1e-6 * np.abs(mean), std, 1)  # A constant channel is not rescaled
     floor = np.where(median_std > 1e-6 * np.abs(mean), median_std, std) * _FLOOR_FRACTION
     levels = _summarise_levels(0 if by == "image" else records["mean"], records["std"])
-    return Normalisation(
-        tuple(mean.tolist()), tuple(std.tolist()), tuple(floor.tolist()) if by == "image" else None, levels
-    )
+    floors = tuple(floor.tolist()) if by == "image" else None
+    return Normalisation(tuple(mean.tolist()), tuple(std.tolist()), floors, levels, float(records["max"].max()))
 
 # %% ../../nbs/api/images/statistics.ipynb #8cfdc0cd
 def _get_level_limits(normalisation: Normalisation) -> tuple[float, float, float]:
@@ -114,6 +114,9 @@ def check_input_scale(pixels: Array, normalisation: Normalisation) -> None:
     stds = batch.std((2, 3))
     levels = _compute_levels(0 if normalisation.floor else batch.mean((2, 3)), stds)[stds.any(1)]
     low, median, high = _get_level_limits(normalisation)
+    if normalisation.maximum and normalisation.levels and not normalisation.floor and pixels.dtype != np.uint8:
+        high *= not np.quantile(batch, 0.99, axis=(1, 2, 3)).max() > 1.5 * normalisation.maximum
+        low = normalisation.levels[0] / 2 if len(levels) > 3 else low
     if len(levels) and (levels.max() > high or (np.median(levels) < low and pixels.dtype != np.uint8)):
         level = levels.max() if levels.max() > high else np.median(levels)
         raise InputError(

@@ -93,11 +93,11 @@ def _get_colour_palette(tiff: tifffile.TiffFile, options: DecodeOptions) -> Arra
     if page.photometric != tifffile.PHOTOMETRIC.PALETTE or colormap.ndim != 2 or tiff.is_imagej:
         return None
     palette = (colormap >> 8 if colormap.max() > 255 else colormap).astype(np.uint8)
-    return (
-        None
-        if _is_display_palette(palette) and not (options.apply_display_palette and page.bitspersample <= 8)
-        else palette
-    )
+    if _is_display_palette(palette):
+        return palette if options.apply_display_palette and page.bitspersample <= 8 else None
+    is_false_colour = palette.shape[1] == 256 and np.abs(np.diff(palette.astype(int), 2)).mean() < 1.5
+    is_false_colour &= len(np.unique(palette, axis=1).T) > 128  # A few colours and then black are also smooth
+    return None if is_false_colour and not options.apply_false_colour else palette
 
 # %% ../../nbs/api/images/tiff.ipynb #4086f54f
 def _convert_with_pillow(planes: Array, mode: str) -> Array:

@@ -104,13 +104,15 @@ def predict_outputs(
     store: ImageStore | None = None,  # A cache that already holds these images
     embeddings: bool = False,  # Also return the embeddings, which take far more memory than the outputs
     skip_unreadable: bool = False,
+    channels: Sequence[str] | None = None,  # The names of the channels inside the files, in the members' order
     check_scale: bool = True,  # Refuse images on another intensity scale than the training images'
 ) -> EnsembleOutputs:
     "The ensemble's outputs for every image, in order."
     specs = list(dict.fromkeys(spec for member in members for spec in member.specs))
+    named_specs = [spec.with_channel_names(channels) for spec in specs]
     on_gpu, weights = members[0].is_on_gpu(device), [member.weight for member in members]
     bs = bs or max(1, min(128, 2 ** (23 if on_gpu else 19) // max(math.prod(spec.shape) for spec in specs)))
-    decoded, unreadable, batches = _decode_images(images, specs, store, 2 * bs), dict[int, str](), []
+    decoded, unreadable, batches = _decode_images(images, named_specs, store, 2 * bs), dict[int, str](), []
     with retain_freed_memory(not on_gpu):
         for rows in batched(_select_readable(decoded, images.ids, unreadable, skip=skip_unreadable), bs):
             pixels = {spec: stack_images(planes) for spec, *planes in zip(specs, *rows, strict=True)}

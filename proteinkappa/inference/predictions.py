@@ -80,7 +80,7 @@ class Predictions:
         "Rows x classes or rows x grades of calibrated probabilities."
         if self.calibrator is None:
             raise InputError(
-                "This predictor has no calibrator, which format 1 did not save. Use `scores`, or train it again."
+                "There is no calibrator for single cells, or in a format 1 predictor. Use `scores` instead."
             )
         return self.calibrator.predict(self.outputs)
 

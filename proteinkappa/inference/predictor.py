@@ -44,6 +44,9 @@ from ..samples.labels import Labels, labels_from_dict
 from ..samples.layouts import Layout
 from ..samples.unlabelled import Unlabelled, as_unlabelled
 
+if TYPE_CHECKING:
+    from proteinkappa.inference.cells import CellPredictions
+
 # %% ../../nbs/api/inference/predictor.ipynb #94f28253
 @dataclass(eq=False, repr=False)
 class Predictor:
@@ -156,6 +159,28 @@ class Predictor:
         result = _run_members(self, images, options, embeddings=True)
         return insert_rows(np.asarray(result.embeddings), result.unreadable, np.nan)
 
+    @accepts_options(PredictOptions)
+    def predict_cells(self, data: Any, masks: PathLike, **options: Unpack[PredictOptions]) -> "CellPredictions":
+        """Predict each cell of the fields in `data`.
+
+        Parameters
+        ----------
+        data : str, Path or list
+            The fields, as `predict` takes them.
+        masks : str or Path
+            A directory with a label image for each id, of the field's size, in which 0 is the background.
+        **options
+
+        Returns
+        -------
+        CellPredictions
+            As `Predictions`, with a row for each cell, and its number in `cells`.
+        """
+        from proteinkappa.inference.cells import predict_cells  # It imports torch
+
+        images = as_unlabelled(data, self.layout, **select_options(options, UnlabelledOptions))
+        return predict_cells(self, images, masks, dict(apply_defaults(options, PredictOptions)))
+
     def save(self, path: PathLike) -> Path:
         "Write the predictor into the directory `path`. Only an earlier predictor is replaced."
         directory = Path(path).expanduser()
@@ -183,7 +208,7 @@ def _run_members(predictor: Predictor, images: Unlabelled, options: PredictOptio
     given: dict[str, Any] = dict(apply_defaults(options, InferenceOptions))
     tta = given.pop("tta")
     members = [replace(member, tta=tta) if tta else member for member in predictor.members]
-    return predict_outputs(members, images, **given, **keywords)
+    return predict_outputs(members, images, channels=options.get("channels"), **given, **keywords)
 
 
 def create_predictions(predictor: Predictor, images: Unlabelled, result: EnsembleOutputs) -> Predictions:

@@ -70,18 +70,22 @@ class TorchMember(Member):
         return activate_outputs(outputs * self.scale + outputs.new_tensor(self.offset), self.task), embeddings
 
     @torch.no_grad()
+    def run(self, images: Tensor, precision: str | None = None) -> tuple[Tensor, Tensor]:
+        "`forward` on the device of `images`, by default in half precision on a GPU and in full precision on a CPU."
+        check_choice("tta", self.tta, VIEWS)
+        dtype = get_autocast_dtype(images.device, precision or ("fp32" if images.device.type == "cpu" else "auto"))
+        self.model.to(images.device).eval()
+        with torch.autocast(images.device.type, dtype, enabled=dtype is not None):
+            results = self.forward(images, concatenate=len(VIEWS[self.tta]) * images[:, 0].numel() <= 2**20)
+        has_overflowed = dtype == torch.float16 and not all(each.isfinite().all() for each in results)
+        return self.run(images, "fp32") if has_overflowed else results
+
+    @torch.no_grad()
     def predict_batch(
         self, pixels: Mapping[ImageSpec, Array], device: Any = None, precision: str | None = None
     ) -> ModelOutputs:
-        check_choice("tta", self.tta, VIEWS)
-        device = select_device(device)
-        dtype = get_autocast_dtype(device, precision or ("fp32" if device.type == "cpu" else "auto"))
-        self.model.to(device).eval()
-        images = self.preprocess(upload_array(pixels[self.spec], device))
-        with torch.autocast(device.type, dtype, enabled=dtype is not None):
-            outputs, embeddings = self.forward(images, concatenate=len(VIEWS[self.tta]) * images[:, 0].numel() <= 2**20)
-        if dtype == torch.float16 and not (outputs.isfinite().all() & embeddings.isfinite().all()):  # An overflow
-            return self.predict_batch(pixels, device, "fp32")
+        images = self.preprocess(upload_array(pixels[self.spec], select_device(device)))
+        outputs, embeddings = self.run(images, precision)
         features, outlier_scores = embeddings.cpu().numpy(), None
         if self.detector:
             outlier_scores = self.detector.compute_scores(features, measure_sharpness(images).cpu().numpy())

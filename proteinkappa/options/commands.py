@@ -14,7 +14,7 @@ from typing import Annotated, Any, TypedDict
 from ..base.files import PathLike
 from .data import DataOptions, UnlabelledOptions
 from .datasets import AuditOptions, CacheLocationOptions, CacheOptions
-from .declarations import Option, parse_numbers
+from .declarations import Option, parse_names, parse_numbers
 from .training import Precision, TTAName
 
 # %% ../../nbs/api/options/commands.ipynb #26664df9
@@ -37,7 +37,12 @@ class InferenceOptions(TypedDict, total=False):
 
 
 class PredictOptions(InferenceOptions, UnlabelledOptions, total=False):
-    "All that `Predictor.predict` takes."
+    "Inference"
+
+    channels: Annotated[
+        Sequence[str] | None,
+        Option("the names of the channels inside each file, in the model's order", parse=parse_names),
+    ]
 
 # %% ../../nbs/api/options/commands.ipynb #e0af6571
 class OverwriteOptions(TypedDict, total=False):
@@ -85,6 +90,7 @@ class PredictionOutputOptions(OverwriteOptions, total=False):
 
     out: Annotated[PathLike, Option("the submission file", "submission.csv")]
     scores: Annotated[PathLike | None, Option("a file for the scores, which --pseudo reads")]
+    masks: Annotated[PathLike | None, Option("a directory of label images by id: write a row for each of their cells")]
     details: Annotated[PathLike | None, Option("a file for each image's decision, calibrated probabilities and flags")]
 
 
