@@ -26,10 +26,10 @@ RANDOM_LABELS, BLOCK_LABELS = np.random.default_rng(0).integers(4, size=240), RO
 
 def infer_groups(labels=RANDOM_LABELS, ids=IDS, **columns):
     """Return the inferred groups as integers in order of first appearance, or None."""
-    levels = pd.DataFrame([id.split("/")[:-1] for id in ids]).rename(columns="directory {}".format)
+    levels = pd.DataFrame([id.split("/")[:-1] for id in ids]).rename(columns=lambda depth: f"directory {depth + 1}")
     candidates = [groups.group_by_column(cells) for _, cells in pd.DataFrame(columns).astype(str).items()]
     grouping, *_ = groups.infer_groups(
-        candidates + groups.group_by_names(ids, levels), np.eye(4, dtype=bool)[labels], ROWS < 0
+        candidates + groups.group_by_names(ids, levels), np.eye(4, dtype=bool)[labels], np.full(240, "train")
     )
     return grouping and grouping.codes.tolist()
 
@@ -206,6 +206,43 @@ def test_coarse_id_prefix_that_determines_the_label_needs_an_option(tmp_path):
         pk.load_samples(tmp_path)
     assert pk.load_samples(tmp_path, group="id prefix 2").groups[-1] == "ko_3"
     assert pk.load_samples(tmp_path, ignore=["id prefix 2"]).groups is None
+
+
+def test_coarse_column_needs_an_option_beside_a_measurement_and_not_beside_patients_that_it_crosses():
+    pulse = np.random.default_rng(0).integers(50, 110, 240)
+    with pytest.raises(pk.InputError, match="group='pig'"):
+        infer_groups(BLOCK_LABELS, pig=ROWS // 30, pulse=pulse)
+    assert infer_groups(BLOCK_LABELS, note=BLOCK_LABELS * 2 + ROWS % 2, patient=ROWS // 2) == (ROWS // 2).tolist()
+
+
+@pytest.mark.parametrize(
+    ("template", "size"), [("P{0:03}/scan{1}/{2}", 12), ("slide{0}_x{1}_y{2}", 40), ("{0:08}_{2:03}", 40)]
+)
+def test_outer_unit_is_preferred_to_a_numbered_part(template, size):
+    ids = [template.format(row // size, row % 12, row) for row in ROWS]
+    assert infer_groups(ids=ids) == (ROWS // size).tolist()
+
+
+def test_names_that_spell_out_the_class_and_the_part_are_not_groups(tmp_path):
+    parts = ["train"] * 6 + ["val", "test"]
+    write_images(
+        tmp_path,
+        [
+            f"kind{label}/{part}/kind{label}_{part}_{row}.png"
+            for label in range(12)
+            for row, part in enumerate(parts * 2)
+        ],
+    )
+    assert pk.load_samples(tmp_path, task="multilabel").groups is None
+
+
+def test_second_score_is_not_a_group(graded_root):
+    assert (
+        pk.load_samples(
+            graded_root, table=pd.read_csv(graded_root / "labels.csv").assign(gleason_score=ROWS[:80] // 10)
+        ).groups
+        is None
+    )
 
 
 def test_column_of_another_table_is_grouped_and_reported(graded_root):

@@ -7,7 +7,7 @@ __all__ = ['Grouping', 'group_by_column', 'split_side_marker', 'group_by_names',
 
 # %% ../../nbs/api/samples/groups.ipynb #c9d5d4f9
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -18,7 +18,6 @@ import pandas as pd
 from ..base.arrays import Array
 from ..base.messages import InputError
 from proteinkappa.samples.names import (
-    INDIVIDUAL_WORDS,
     MISSING_VALUES,
     SIDE_WORDS,
     VIEW_WORDS,
@@ -85,71 +84,63 @@ def split_side_marker(name: str) -> tuple[str, str, str]:
     return "".join(before).rstrip("_-./ "), marker, after
 
 # %% ../../nbs/api/samples/groups.ipynb #5e57ba05
-def _is_numbered(values: Sequence[str]) -> bool:
-    stems = {match and match[1] for value in values if (match := re.fullmatch(r"([a-z]*)[ _-]?\d+", value)) or True}
-    return len(stems) == 1 and not re.fullmatch(f"{VIEW_WORDS}|x|y|v|visit|day|img|image|cell|None", str(*stems))
+def _is_numbered(values: Iterable[str]) -> bool:
+    stems = {re.sub(r"[ _-]?\d+$", "#", value) for value in values}
+    return len(stems) == 1 and bool(re.fullmatch(f"(?!({VIEW_WORDS}|[xyv]|visit|day|img|image|cell)#)[a-z]*#", *stems))
+
+
+def _extract(pattern: str, names: Sequence[str], group: int = 0) -> Array:
+    matches = map(re.compile(pattern).match, names)
+    return np.array([(match and match[group]) or "" for match in matches], object)
 
 
 def _split_names(names: Sequence[str]) -> Iterator[Grouping]:
     examples = names[:: len(names) // 1000 + 1]
     templates = pd.Series([re.sub(r"\d+", "0", name) for name in examples]).value_counts(normalize=True)
-    word = (
-        r"[^\W\d_]*+\d++|[^\W\d_]++"
-        if templates.iloc[:8].sum() >= 0.9 and len(templates) <= len(examples) / 3
-        else r"[^\W_]++"
-    )
+    is_regular = templates.iloc[:8].sum() >= 0.9 and len(templates) <= len(examples) / 3
+    word = r"[^\W\d_]*+\d++|[^\W\d_]++" if is_regular else r"[^\W_]++"
     counts, has_repeats = {len(re.findall(word, name)) for name in examples}, True
     for count in range(1, min(max(counts), 12) + 1):
-        regex = re.compile(rf"(?:[\W_]*+({word})){{0,{count}}}")
-        matches = [match for name in examples if (match := regex.match(name))]
-        if count > 1 and _is_numbered([match[1] or "" for match in matches]):
-            yield Grouping(_extract(regex, names, 1), f"id word {count}", "word")
+        pattern = rf"(?:[\W_]*+({word})){{0,{count}}}+"
+        if count > 1 and _is_numbered(_extract(pattern, examples, 1)):
+            yield Grouping(_extract(pattern, names, 1), f"id word {count}", "word")
         if has_repeats and count < max(counts):
-            is_view = (
-                np.mean(
-                    [bool(re.match(rf"[\W_]*({VIEW_WORDS})[ _-]?\d", each.string[each.end() :])) for each in matches]
-                )
-                > 0.9
-            )
-            yield (
-                prefix := Grouping(_extract(regex, names), f"id prefix {count}", "prefix", "container" * bool(is_view))
-            )
+            is_view = (_extract(rf"{pattern}[\W_]*({VIEW_WORDS})[ _-]?\d", examples) != "").mean() > 0.9
+            prefix = Grouping(_extract(pattern, names), f"id prefix {count}", "prefix", "container" if is_view else "")
             has_repeats = len(prefix.sizes) < len(names)
+            yield prefix
         if len(counts) > 1 and count < min(max(counts), 4):
-            regex = re.compile(rf".*?(?=(?:[\W_]++[^\W_]++){{0,{count}}}[\W_]*$)")
-            yield Grouping(_extract(regex, names), f"id prefix -{count}", "prefix")
-
-
-def _extract(regex: re.Pattern[str], names: Sequence[str], group: int = 0) -> Array:
-    return np.array([(match[group] or "") if (match := regex.match(name)) else "" for name in names], object)
+            pattern = rf".*?(?=(?:[\W_]++[^\W_]++){{0,{count}}}[\W_]*$)"
+            yield Grouping(_extract(pattern, names), f"id prefix -{count}", "prefix")
 
 # %% ../../nbs/api/samples/groups.ipynb #48276976
+def _infer_role(grouping: Grouping) -> Grouping:
+    examples = grouping.values[:: len(grouping.values) // 20 + 1]
+    stems = set(_extract(r"(?:.*?[\W_\d])??([a-z]+)[ _-]?\d+$", examples, 1))
+    role = get_name_role(stems.pop() if len(stems) == 1 else "")
+    is_number = all(_extract(r"(?!(19|20)\d{6}$)\d{5,}$", examples)) and grouping.sizes.mean() <= 50
+    return replace(grouping, role=role or grouping.role or ("identifier" if is_number else ""))
+
+# %% ../../nbs/api/samples/groups.ipynb #0407c7df
 def group_by_names(ids: Sequence[str], levels: pd.DataFrame) -> list[Grouping]:
     "Return the candidates in the file names of `ids`, and in their directory `levels`."
     stems = [strip_image_suffix(id).replace("\\", "/").rpartition("/")[2] for id in ids]
     names, paths = [stem.casefold() for stem in stems], np.full(len(ids), "", object)
-    candidates = list(_split_names(names))
-    levels = levels.loc[:, levels.nunique() > 1]
-    directories = [replace(group_by_column(levels[level]), kind="directory") for level in levels]
+    prefixes, levels = list(_split_names(names)), levels.loc[:, levels.nunique() > 1]
+    candidates = [*prefixes, *(replace(group_by_column(levels[level]), kind="directory") for level in levels)]
+    candidates = [_infer_role(each) for each in candidates]
     for depth, level in enumerate(levels):
         paths = paths + levels[level].to_numpy(object) + "/"
-        directories += [Grouping(paths, f"the path to {level}", "path")] * (depth > 0)
+        candidates += [Grouping(paths, f"the path to {level}", "path")] * (depth > 0)
     if len(set(names)) < len(names):
-        candidates += [
-            Grouping(paths + each.values, f"the path to {each.name}", "path", each.role)
-            for each in candidates
-            if each.kind == "prefix"
-        ]
+        prefixes = [each for each in prefixes if each.kind == "prefix"]
+        candidates += [Grouping(paths + each.values, f"the path to {each.name}", "path") for each in prefixes]
         candidates += [Grouping(np.array(names, object), "file name", "word")] * _is_numbered(names[:1000])
         stems = list(paths + np.array(stems, object))
     if any(split_side_marker(stem)[1] for stem in stems[:: len(stems) // 1000 + 1]):
         values = [(before + after) * bool(marker) for before, marker, after in map(split_side_marker, stems)]
         candidates.insert(0, Grouping(np.array(values, object), "ids that differ only by side", "side", "individual"))
-    regex = re.compile(rf"(?<![a-z])({INDIVIDUAL_WORDS}|sub)[ _-]?\d+/?$", re.IGNORECASE)
-    return [
-        replace(each, role="individual") if all(map(regex.search, each.values[:: len(ids) // 20 + 1])) else each
-        for each in candidates + directories
-    ]
+    return candidates
 
 # %% ../../nbs/api/samples/groups.ipynb #1bacc9d2
 def _compute_agreement(groups: Array, values: Array) -> float:
@@ -176,18 +167,21 @@ def _is_fine(grouping: Grouping, indicator: Array, min_count: int = 10) -> bool:
     if collision_rate * min_count > 1 or not _can_split(grouping, indicator):
         return False
     smallest = {codes[rows][sizes[codes[rows]].argmin()] for rows in indicator.T if rows.any()}
-    max_fraction = 0.35 if re.search(r"\d", grouping.values[sizes[codes].argmax()]) else 0.15
-    return bool(collision_rate < 0.04 or sizes[list(smallest)].sum() <= max_fraction * len(codes))
+    max_fraction = 0.35 if re.search(r"\d", grouping.values[sizes[codes].argmax()]) else 0.21
+    allowance = 4 * indicator.shape[1] * (len(sizes) >= 20)  # Many classes need many rows, with or without groups
+    return bool(sizes[list(smallest)].sum() <= max(max_fraction * len(codes), allowance))
 
 # %% ../../nbs/api/samples/groups.ipynb #923d7617
 def _score_evidence(grouping: Grouping, labels: Array, others: Sequence[Grouping]) -> float:
     codes, repeat_count = grouping.codes, len(labels) - len(grouping.sizes)
     agreements = [_compute_agreement(codes, each.codes) for each in others if each is not grouping]
-    adjacency = (
-        (codes[1:] == codes[:-1]).sum() / repeat_count if grouping.kind == "column" else 1.5 * (grouping.kind != "word")
-    )
+    if grouping.kind == "column":
+        adjacency, counter = (codes[1:] == codes[:-1]).sum() / repeat_count, r"\d{0,2}"
+    else:
+        is_inner = grouping.kind == "word" or (grouping.kind == "directory" and grouping.name != "directory 1")
+        adjacency, counter = 0.5 if is_inner else 1.5, r"[a-z _-]*\d{0,2}" if is_inner else r"\d{0,2}"
     evidence = _compute_agreement(codes, labels) + (max(agreements, default=0) + adjacency) / 2
-    is_counter = all(value.isdigit() and len(value) < 3 for value in grouping.values[:1000] if value)
+    is_counter = all(re.fullmatch(counter, value) for value in grouping.values[:1000])
     if grouping.role in ("attribute", "outcome"):
         prior = -0.6
     elif grouping.role and grouping.role != "individual" and is_counter:
@@ -200,10 +194,12 @@ def _score_evidence(grouping: Grouping, labels: Array, others: Sequence[Grouping
 _UNIT_ROLES = ("individual", "unit", "container", "identifier")
 
 
-def _is_noise(grouping: Grouping, labels: Array, is_held_out: Array, evidence: float) -> bool:
-    codes, sizes = grouping.codes, grouping.sizes
-    if grouping.role in _UNIT_ROLES:
+def _is_noise(grouping: Grouping, labels: Array, marks: Array, evidence: float) -> bool:
+    codes, sizes, is_held_out = grouping.codes, grouping.sizes, (marks == "valid") | (marks == "test")
+    if grouping.role in _UNIT_ROLES and grouping.kind != "word":
         return False
+    if is_held_out.any() and pd.Series(codes).groupby([labels, marks]).nunique().max() == 1:
+        return True
     if (sizes > 1).sum() < 5 or sizes[sizes > 1].sum() < 0.02 * len(codes):
         return True
     if grouping.kind == "word":
@@ -277,8 +273,8 @@ class Groups(NamedTuple):
     individuals: Grouping | None = None
 
 
-def infer_groups(every: Sequence[Grouping], indicator: Array, is_held_out: Array, *, can_ask: bool = True) -> Groups:
-    "Choose among `every` candidate. `indicator` is rows x classes, and `is_held_out` is from a given split."
+def infer_groups(every: Sequence[Grouping], indicator: Array, marks: Array, *, can_ask: bool = True) -> Groups:
+    "Choose among `every` candidate. `indicator` is rows x classes, and `marks` has each row's given part."
     labels = pd.factorize(np.array([row.tobytes() for row in np.packbits(indicator, axis=1)], object))[0]
     candidates = [each for each in every if 1 < len(each.sizes) < len(labels)]
     columns = [each for each in candidates if each.kind == "column"][:10]
@@ -286,7 +282,7 @@ def infer_groups(every: Sequence[Grouping], indicator: Array, is_held_out: Array
     is_strict = any(each.role in _UNIT_ROLES and _can_split(each, indicator) for each in scores)
     current, used, rejected = None, list[Grouping](), []
     for candidate in sorted(scores, key=lambda each: (-round(scores[each], 2), each.kind != "column")):
-        if _is_noise(candidate, labels, is_held_out, scores[candidate]):
+        if _is_noise(candidate, labels, marks, scores[candidate]):
             continue
         joined = _join_groupings(current, candidate) if current else candidate
         if candidate.role in _UNIT_ROLES:
@@ -298,8 +294,9 @@ def infer_groups(every: Sequence[Grouping], indicator: Array, is_held_out: Array
         else:
             rejected.append(candidate)
     class_count = int(indicator.any(0).sum())
-    for candidate in rejected if can_ask else []:
-        joined = _join_groupings(current, candidate) if current else candidate
-        if len(joined.sizes) > class_count and not _is_fine(candidate, indicator) and candidate.role not in _UNIT_ROLES:
+    unit = current if current and (current.role in _UNIT_ROLES or scores[used[0]] > 0.35) else None
+    for candidate in (each for each in rejected if can_ask and each.role not in _UNIT_ROLES):
+        crosses_units = unit and len(_join_groupings(unit, candidate).sizes) <= class_count
+        if not (crosses_units or _is_fine(candidate, indicator)):
             _check_coarse_candidate(candidate, labels, class_count)
     return Groups(current, used, _find_individuals(every, used))

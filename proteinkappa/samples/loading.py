@@ -34,7 +34,7 @@ from .layouts import Layout, get_paths
 from .names import MISSING_VALUES, find_mention, format_names, is_integer, normalise_label
 from .partitions import FOLD_NAMES, merge_marks, read_marks, read_split_columns
 from .sample_table import Samples, read_sample_table
-from .tables import LABEL_NAMES, Sheet, Table
+from .tables import Sheet, Table
 
 # %% ../../nbs/api/samples/loading.ipynb #f69d558f
 @dataclass
@@ -220,7 +220,7 @@ def _find_groups(rows: _Rows, indicator: Array, marks: pd.Series, *, can_ask: bo
         is_optional = not rows.inventory.listings  # In a sample table
         table.raise_for_rows(cells, (cells == "") & (given.values == "") & (not is_optional), "the group is empty.")
         return groups.Groups(given, [given], given)
-    columns = [name for name in rows.list_free_columns() if name not in [*joined.levels, *table.find(LABEL_NAMES)]]
+    columns = [name for name in rows.list_free_columns() if not (name in joined.levels or parsing.could_be_label(name))]
     names = [files[0].sample for files in joined.files] if len(joined.columns) > 1 else joined.ids
     candidates = [
         *(groups.group_by_column(table.frame[name]) for name in columns),
@@ -233,7 +233,7 @@ def _find_groups(rows: _Rows, indicator: Array, marks: pd.Series, *, can_ask: bo
     candidates = [
         each for each in candidates if each.name not in taken and not is_ignored([each.name], rows.options["ignore"])
     ]
-    return groups.infer_groups(candidates, indicator, marks.isin(HELD_OUT).to_numpy(), can_ask=can_ask)
+    return groups.infer_groups(candidates, indicator, marks.to_numpy(object), can_ask=can_ask)
 
 # %% ../../nbs/api/samples/loading.ipynb #b1a70b81
 def _create_samples(rows: _Rows, *, can_ask: bool) -> Samples:
