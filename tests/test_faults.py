@@ -53,6 +53,7 @@ def run_until_killed(suffix, count, *arguments):
 
 def read_results(run):
     files = snapshot(Path(run)).items()
+    files = [(name, data) for name, data in files if name.stem != "samples"]  # It has the location of the data
     return {name: data for name, data in files if name.suffix in (".safetensors", ".csv") and str(name)[0] != "."}
 
 

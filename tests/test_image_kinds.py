@@ -136,7 +136,7 @@ def test_a_given_image_kind_decides_the_task_in_every_entry_point(tmp_path, capl
     data, rng, ids = tmp_path / "data", np.random.default_rng(0), [f"image{index}" for index in range(40)]
     for id in ids:
         write_image(data / "train" / f"{id}.png", rng.integers(100, 200, (32, 32), np.uint8))
-    pd.DataFrame({"id": ids, "label": np.arange(40) % 4}).to_csv(data / "train.csv", index=False)
+    pd.DataFrame({"id": ids, "diagnosis": np.arange(40) % 4}).to_csv(data / "train.csv", index=False)
     inferred, given = pk.audit(data), pk.audit(data, image_kind="microscopy")
     assert [(each.image_kind, each.task) for each in (inferred, given)] == [
         ("other", "ordinal"),

@@ -300,8 +300,8 @@ def test_corrupt_cache_is_decoded_again_and_repaired(eyes, tmp_path, offset, mon
 
 def test_digest_depends_only_on_content(eyes, own_eyes):
     originals, copies = (pk.load_samples(directory) for directory in (eyes, own_eyes))
-    digests = load_dataset(originals, 32, duplicates=False).digests.tolist()
-    assert digests == load_dataset(copies, 16, duplicates=False).digests.tolist()
+    digests = load_dataset(originals, 32, duplicates=False).decoded.records["digest"].tolist()
+    assert digests == load_dataset(copies, 16, duplicates=False).decoded.records["digest"].tolist()
     assert digests == list(map(compute_digest, copies.files))
     assert len(set(digests)) == len(digests)
 
