@@ -13,6 +13,8 @@ from helpers import TINY
 
 import proteinkappa as pk
 from proteinkappa.cli.main import main
+from proteinkappa.reports.page import _render_figure
+from proteinkappa.reports.report import render_report
 
 
 def pytest_collection_finish():
@@ -64,14 +66,22 @@ def own_eyes(eyes, tmp_path):
     return shutil.copytree(eyes, tmp_path / "eyes")
 
 
+def train_with_report(data, out):
+    """A shared run may be requested while a test has the report disabled."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("proteinkappa.runs.results.render_report", render_report)
+        patch.setattr("proteinkappa.reports.page._render_figure", _render_figure)
+        return pk.train(data, out, epochs=2, **TINY)
+
+
 @pytest.fixture(scope="session")
 def cells_run(cells, tmp_path_factory):
-    return pk.train(cells, tmp_path_factory.mktemp("run"), epochs=2, **TINY)
+    return train_with_report(cells, tmp_path_factory.mktemp("run"))
 
 
 @pytest.fixture(scope="session")
 def eyes_run(eyes, tmp_path_factory):
-    return pk.train(eyes, tmp_path_factory.mktemp("run"), epochs=2, **TINY)
+    return train_with_report(eyes, tmp_path_factory.mktemp("run"))
 
 
 @pytest.fixture

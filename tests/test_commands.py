@@ -23,7 +23,7 @@ def test_help_lists_every_option_with_its_choices(name, capsys):
         main([name, "--help"])
     text = " ".join(capsys.readouterr().out.split())
     for option_name, option in get_declared_options(COMMANDS[name].options).items():
-        assert option.python_only or format_flag(option_name) in text
+        assert option.python_only or format_flag(option_name) in text.replace(",", " ").split()
         assert option.python_only or all(choice in text for choice in option.choices if choice)
     expected = {"train": ["(default: 0.1)", "--no-group"], "predict": ["(default: submission.csv)"]}
     assert all(part in text for part in expected.get(name, []))

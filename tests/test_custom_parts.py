@@ -262,6 +262,21 @@ def test_a_fastai_callable_names_its_backbone(eyes, arch):
     assert learn.model.spec.arch.partition(".")[0] == getattr(arch, "func", arch).__name__
 
 
+def test_a_backbone_that_timm_lacks_gets_fastais_head(cells):
+    learn = pk.rgby_learner(pk.rgby_dls(cells, size=32), fastai.xresnet18, pretrained=False)
+    assert pk.fit_predictor(learn).predict(cells).scores.shape == (7, 6)
+
+
+def test_a_transform_for_pillow_images_may_return_a_numpy_array(eyes):
+    def invert(image: fastai.PILImage):
+        return 255 - np.array(image)
+
+    actual, expected = (
+        pk.ordinal_dls(eyes, size=32, item_tfms=each).valid.one_batch()[0] for each in (invert, Invert())
+    )
+    assert torch.equal(actual, expected)
+
+
 def test_fastai_habits(eyes):
     learn = pk.ordinal_learner(pk.ordinal_dls(eyes, size=32), "test_resnet", pretrained=False)
     interpretation = fastai.Interpretation.from_learner(learn)

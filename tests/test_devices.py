@@ -44,12 +44,13 @@ def test_an_overflowing_step_changes_nothing(eyes, opt_func, caplog):
 
 
 @pytest.mark.parametrize("job", ["eyes", "cells"])
-def test_a_run_finishes_after_overflows_in_training_and_validation(request, job, tmp_path):
+def test_a_run_finishes_after_overflows_in_training_and_validation(request, job, tmp_path, caplog):
     def build_learner(dls):
         return create_learner(dls, average=0.9, cbs=[plant_overflow(0, 0), plant_overflow(1, 0, in_training=False)])
 
     data = request.getfixturevalue(job)
     run = pk.train(data, tmp_path, learner_factory=build_learner, size=32, epochs=2, bs=16)
+    assert "steps overflowed" in caplog.text
     assert [{"train_loss", "valid_loss", "score"} <= set(epoch) for epoch in run.summary["history"][0]] == [True] * 2
     assert all(each.isfinite().all() for each in run.predictor.members[0].model.state_dict().values())
     assert np.isfinite(run.predictor.predict(data).scores).all()
@@ -136,5 +137,10 @@ def test_any_timm_family_trains_and_predicts_at_another_size(cells, arch, tmp_pa
     before = next(learn.model.parameters()).clone()
     pk.fit_stages(learn, [pk.Stage(2, start_size=0.5)])
     assert not torch.equal(before, next(learn.model.parameters()))
-    actual = pk.load_predictor(pk.fit_predictor(learn).save(tmp_path)).predict(dls.valid.rows.sources).outputs
-    np.testing.assert_allclose(actual, learn.get_preds()[0], atol=1e-3)
+    predictor = pk.fit_predictor(learn)
+    expected, actual = (
+        each.extract_embeddings(dls.valid.rows.sources)
+        for each in (predictor, pk.load_predictor(predictor.save(tmp_path)))
+    )
+    np.testing.assert_allclose(actual, expected, rtol=1e-5)
+    assert np.isfinite(actual).all()

@@ -45,10 +45,10 @@ def test_evaluate_agrees_with_scikit_learn_and_writes_its_tables(other_site, tmp
             assert [boundary[name]["value"], written[name][grade - 1]] == pytest.approx([value, value])
     assert Image.open(tmp_path / "confusion-matrix.png").width == pytest.approx(3.5 * 300, abs=2)
 
-    before = snapshot(tmp_path)
     (tmp_path / "evaluation.json").write_text("{}")
+    before = snapshot(tmp_path)
     assert cli("evaluate", RUNS / "first", other_site, "--out", tmp_path)[0] == 1
-    assert snapshot(tmp_path).keys() == before.keys()
+    assert snapshot(tmp_path) == before
 
 
 def test_data_that_lacks_grades_stays_on_the_predictors_scale(other_site):

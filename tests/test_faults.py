@@ -135,6 +135,10 @@ def test_resuming_a_finished_run_predicts_added_test_images(own_eyes, eyes_run, 
     assert pd.read_csv(run / "submission.csv").to_csv() == expected.to_submission().to_csv()
     np.testing.assert_allclose(pd.read_csv(run / "test-scores.csv").score, expected.scores, atol=1e-6)
     assert (resumed.score, snapshot(run / "predictor")) == (eyes_run.score, snapshot(eyes_run.path / "predictor"))
+    (run / "submission.csv").write_text("edited")
+    (own_eyes / "test_images/te00008.png").unlink()
+    with pytest.raises(pk.InputError, match=r"submission\.csv exists and is not an earlier result"):
+        pk.train(own_eyes, run, resume=True, epochs=2, **TINY)
 
 
 class FunctionalDropout(nn.Linear):
@@ -144,7 +148,7 @@ class FunctionalDropout(nn.Linear):
 
 @pytest.mark.parametrize(
     ("change", "name"),
-    [({"probability": 0.9}, "operations"), ({"clip": 5}, "callback settings")],
+    [({"probability": 0.9}, "operations"), ({"clip": 5}, "callback settings"), ({"train_bn": False}, "optimiser")],
 )
 def test_a_changed_factory_is_not_resumed(eyes, tmp_path, change, name):
     def build_learner(dls, probability=0.1, **options):
@@ -233,10 +237,11 @@ def test_a_full_disk_keeps_earlier_results(eyes, eyes_run, tmp_path, cli, monkey
         patch.setattr(os, "fsync", raise_no_space)
         status, _, errors = cli(*arguments)
         assert (status, "decoded on demand" in errors, "Error: [Errno 28] No space left" in errors) == (1, True, True)
-        assert cli("predict", run, eyes, "--out", run / "submission.csv")[0] == 1
+        assert "No space left" in cli("predict", run, eyes, "--out", run / "submission.csv", "--overwrite")[2]
     assert snapshot(run) == before
     monkeypatch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 1000}))
-    assert "decoded on demand" in cli(*arguments)[2]
+    status, _, errors = cli(*arguments)
+    assert (status, "decoded on demand" in errors) == (0, True)
     assert read_results(run) == read_results(eyes_run.path)
 
 

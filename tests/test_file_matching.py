@@ -216,8 +216,8 @@ def test_ids_with_directories_select_among_equal_names(tmp_path):
 
 
 def test_npy_is_read_and_other_formats_are_named(tmp_path):
-    write_dataset(tmp_path, ["{id}.dcm"])
-    with pytest.raises(pk.InputError, match=r"DICOM.*convert"):
+    write_dataset(tmp_path, ["{id}.czi"])
+    with pytest.raises(pk.InputError, match=r"CZI.*convert"):
         pk.load_samples(tmp_path)
     for id in IDS:
         np.save(tmp_path / f"train/{id}.npy", np.ones((5, 16, 16), np.uint16))

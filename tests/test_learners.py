@@ -91,7 +91,7 @@ def test_lr_find_fine_tune_and_export(request, job):
     data = request.getfixturevalue(job)
     learn = (create_cell_learner if job == "cells" else create_eye_learner)(data, pool="gem", average=0.9)
     assert isinstance(learn, fastai.Learner)
-    assert learn.lr_find(num_it=30).valley > 0
+    assert 1e-7 < learn.lr_find(num_it=30).valley < 10
     learn.fine_tune(1)
     assert max(learn.recorder.lrs) <= learn.lr[-1]
     learn.fine_tune(
@@ -99,7 +99,7 @@ def test_lr_find_fine_tune_and_export(request, job):
         1e-3,
         cbs=[fastai.SaveModelCallback(learn.metrics[0].name), fastai.EarlyStoppingCallback(learn.metrics[0].name)],
     )
-    learn.tta(n=1)
+    assert learn.tta(n=1)[0].isfinite().sum() == learn.get_preds()[0].numel()
     item = data / ("test/te00000" if job == "cells" else "test_images/te00000.png")
     learn.export()
     assert run_in_fork(check_exported_learner, Path.cwd(), item, learn.predict(item)[2].tolist()) == 0
@@ -109,7 +109,10 @@ def test_lr_find_fine_tune_and_export(request, job):
 def test_half_precision_trains_and_is_never_doubled(eyes, precision):
     learn = create_eye_learner(eyes, precision=precision)
     before = learn.model.head[-2].weight.clone()
+    dtypes = set()
+    learn.model.body.conv1.register_forward_hook(lambda _, __, outputs: dtypes.add(outputs.dtype))
     learn.fit(4)
+    assert {"fp16": torch.float16, "bf16": torch.bfloat16}[precision] in dtypes
     assert learn.model.head[-2].weight.isfinite().all()
     assert not torch.equal(before, learn.model.head[-2].weight)
     assert not any(isinstance(cb, fastai.MixedPrecision) for cb in learn.to_fp16().cbs)

@@ -16,13 +16,10 @@ def test_a_blend_of_sizes_heads_and_views_exports_whole(eyes, eyes_run, tmp_path
     assert cli("export", run.path, "--out", path)[0] == 0
     exported = pk.load_predictor(path)
     actual, expected = exported.predict(eyes), run.predictor.predict(eyes)
-    np.testing.assert_allclose(actual.scores, expected.scores, atol=1e-3)
+    np.testing.assert_allclose(actual.scores, expected.scores, atol=1e-5)
     np.testing.assert_allclose(actual.probabilities, expected.probabilities, atol=1e-3)
     np.testing.assert_allclose(exported.extract_embeddings(eyes), run.predictor.extract_embeddings(eyes), atol=1e-3)
-    assert (actual.labels, list(actual.is_out_of_distribution)) == (
-        expected.labels,
-        list(expected.is_out_of_distribution),
-    )
+    np.testing.assert_allclose(actual.outlier_scores, expected.outlier_scores, rtol=1e-2)
     assert b"train_images" not in path.read_bytes() and b"site-packages" not in path.read_bytes()
 
     code = "import sys; from proteinkappa.cli.main import main; main(sys.argv[1:]); print('torch' in sys.modules)"
@@ -39,10 +36,14 @@ def test_a_multilabel_predictor_exports(cells, cells_run, tmp_path):
     predictor = cells_run.predictor
     predictor.members = [replace(member, tta="dihedral") for member in predictor.members]
     exported = pk.load_predictor(pk.export_onnx(predictor, tmp_path / "model.onnx"))
-    np.testing.assert_allclose(exported.predict(cells, bs=1).scores, predictor.predict(cells).scores, atol=1e-3)
+    expected = predictor.predict(cells).scores
+    assert abs(expected - predictor.predict(cells, tta="none").scores).max() > 1e-4
+    np.testing.assert_allclose(exported.predict(cells, bs=1).scores, expected, atol=1e-5)
+    pk.export_onnx(predictor, tmp_path / "model.onnx")  # An earlier export is replaced
 
 
 def test_another_programs_file_is_not_replaced(eyes_run, tmp_path):
     (tmp_path / "model.onnx").write_bytes(b"other")
     with pytest.raises(pk.InputError, match="is not an earlier export as"):
         pk.export_onnx(eyes_run.predictor, tmp_path / "model.onnx")
+    assert (tmp_path / "model.onnx").read_bytes() == b"other"

@@ -185,6 +185,27 @@ def test_out_is_not_the_data_directory(workspace, cli, out):
     assert snapshot(workspace) == before
 
 
-def test_export_replaces_only_an_earlier_export(workspace, cli):
+@pytest.mark.parametrize(
+    "path", ["run/predictor/predictor.json", "eyes/test_images/te00000.png", "eyes/sample_submission.csv"]
+)
+def test_overwrite_never_replaces_an_input(workspace, cli, path):
+    before = snapshot(workspace)
+    assert "is an input" in cli("predict", "run", "eyes", "--out", path, "--overwrite")[2]
+    assert snapshot(workspace) == before
+
+
+def test_a_predictor_saved_into_its_run_is_noted_and_hides_nothing(workspace):
+    predictor = pk.load_predictor("run")
+    with pytest.raises(pk.InputError, match="holds a run"):
+        predictor.save("run")
+    predictor.rule = pk.CutPoints([1, 2, 3, 4])
+    predictor.save("run/predictor")
+    assert "this is not its score" in repr(pk.Run("run"))
+    assert "this is not its score" in repr(pk.evaluate_predictor("run"))
+    with pytest.raises(pk.InputError, match="holds a saved predictor"):
+        pk.blend([RUNS / "first", RUNS / "second"], predictor.save("model"), overwrite=True)
+
+
+def test_export_needs_the_onnx_suffix(workspace, cli):
     assert cli("export", "run", "--out", "eyes/train.csv")[0] == 1
     assert (workspace / "eyes/train.csv").read_text() == (workspace / "mine.csv").read_text()

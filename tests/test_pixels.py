@@ -274,10 +274,10 @@ def test_npy_is_read_and_never_unpickled(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("a.dcm", "DICOM"), ("IM0001", "DICOM"), ("a.czi", "CZI"), ("a.ND2", "ND2"), ("a.lif", "LIF")],
+    [("a.czi", "CZI"), ("a.ND2", "ND2"), ("a.lif", "LIF")],
 )
 def test_unsupported_format_is_named_with_a_converter(tmp_path, name, expected):
-    (tmp_path / name).write_bytes(bytes(128) + (b"DICM" if expected == "DICOM" else b""))
+    (tmp_path / name).write_bytes(bytes(128))
     with pytest.raises(pk.InputError, match=f"{expected}, which is not supported; convert it"):
         pk.read_image(tmp_path / name)
 

@@ -71,6 +71,7 @@ def test_embeddings_keep_their_rows():
 def test_a_saved_predictor_names_no_training_image(eyes, eyes_run):
     saved = b"".join(snapshot(eyes_run.path / "predictor").values())
     assert not any(text.encode() in saved for text in (str(eyes), "train_images", "tr00001"))
+    assert {array.dtype.kind for array in vars(eyes_run.predictor.members[0].provenance).values()} == {"u"}
 
 
 def test_a_moved_predictor_needs_no_network_or_training_data(own_eyes, eyes_run, tmp_path):
@@ -82,10 +83,12 @@ def refuse(event, _):
     assert event not in ("socket.connect", "socket.getaddrinfo"), event
 sys.addaudithook(refuse)
 import proteinkappa as pk
-pk.load_predictor("moved").predict("eyes").write_submission("submission.csv")
+pk.load_predictor("moved").predict("eyes").write_scores("scores.csv")
 """
     python(code, cwd=tmp_path, env={"HOME": str(tmp_path), "OMP_NUM_THREADS": "1"})
-    assert (tmp_path / "submission.csv").read_text() == (eyes_run.path / "submission.csv").read_text()
+    expected = pd.read_csv(eyes_run.path / "test-scores.csv")
+    assert expected.score.diff().abs().min() > 1e-5
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "scores.csv"), expected, atol=2e-6, rtol=0)
 
 
 @pytest.mark.parametrize("tta", ["none", "dihedral", "random"])

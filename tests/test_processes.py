@@ -36,6 +36,7 @@ def test_torchrun_shares_the_work_and_gives_every_rank_the_same_weights(cells, e
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=tmp_path)
     assert (done.returncode, done.stdout.count("Wrote")) == (0, 1), done.stderr
 
+    assert "1 of this epoch's 10 steps overflowed" in done.stderr
     run = pk.Run(tmp_path / "run")
     assert pd.read_csv(run.path / "oof.csv").Id.tolist() == pd.read_csv(cells / "train.csv").Id.tolist()
     assert [history[-1]["score"] for history in run.summary["history"]] == pytest.approx(run.summary["fold_scores"])

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from typing import get_args
 
 import pytest
@@ -38,8 +39,8 @@ def test_public_functions_document_each_parameter_and_an_example():
     missing = [
         (name, part)
         for name, doc in docs.items()
-        for part in ["Examples\n", *get_parameter_names(name)]
-        if part not in doc
+        for part in ["Examples", *get_parameter_names(name)]
+        if not re.search(rf"^(\w+, )*\**{part}(, \w+)*( :|$)", doc, re.MULTILINE)
     ]
     assert missing == []
 

@@ -5,11 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from fastai.callback.tracker import SaveModelCallback
 from helpers import TINY
 
 import proteinkappa as pk
+from proteinkappa.runs.fold_job import FoldJob, create_fold_learner
 from proteinkappa.runs.planning import plan_run
+from proteinkappa.training.predictor_fitting import create_member
 
 SELECTION_NOTE = "The epoch was selected"
 
@@ -42,7 +45,9 @@ def test_a_predictors_default_views_follow_the_augmentation(eyes, augment, expec
     ],
 )
 def test_a_runs_views_follow_the_augmentation_unless_given(eyes, tmp_path, options, expected):
-    assert plan_run(eyes, tmp_path, options | TINY)[0].tta == expected
+    recipe, splits = plan_run(eyes, tmp_path, options | TINY)
+    learn = create_fold_learner(FoldJob(splits, 0, recipe, 0, tmp_path), torch.device("cpu"))
+    assert create_member(learn, recipe.tta, recipe.usual_tta).tta == expected
 
 
 def test_the_summary_has_the_views_of_the_predictor(eyes_run):

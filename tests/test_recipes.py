@@ -239,7 +239,7 @@ def test_image_kind_selects_crop_and_views_for_either_job(name, task, loss):
         choose_recipe(name, task, image_kind=kind) for kind in ("fundus", "radiograph", "other")
     )
     assert (fundus.crop, radiograph.crop, other.crop) == (True, False, False)
-    assert (radiograph.tta, other.tta) == ("mirror", "none")
+    assert (radiograph.usual_tta, other.usual_tta) == ("mirror", "mirror")
     assert radiograph.loss == other.loss == loss
     overridden = choose_recipe(name, task, image_kind="other", crop=True, tta="flips")
     assert (overridden.crop, overridden.tta) == (True, "flips")

@@ -171,8 +171,9 @@ def test_random_labels_with_duplicates_score_at_chance(tmp_path):
     for number in range(120):
         shutil.copy(data / f"train_images/tr{number:05}.png", data / f"train_images/tr{number + 120:05}.png")
     frame = pd.read_csv(data / "train.csv").assign(diagnosis=np.tile(np.random.default_rng(0).integers(5, size=120), 2))
-    score = pk.cross_validate(data, tmp_path / "run", 2, table=frame, epochs=8, rule="exact", **TINY).score
-    assert abs(score.value) < 0.27  # Three standard errors for 120 independent images
+    run = pk.cross_validate(data, tmp_path / "run", 2, table=frame, epochs=2, rule="exact", **TINY)
+    np.testing.assert_array_equal(*np.split(pd.read_csv(run.path / "oof.csv").fold.to_numpy(), 2))
+    assert abs(run.score.value) < 0.27  # Three standard errors for 120 independent images
 
 
 def test_training_from_a_runs_weights_keeps_its_split(eyes, eyes_run, tmp_path):

@@ -9,6 +9,7 @@ __all__ = ['PathLike', 'remove_abandoned_files', 'reserve_temporary_path', 'writ
 # %% ../../nbs/api/base/files.ipynb #bd238f13
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -62,11 +63,13 @@ def write_atomically(path: PathLike, *, sync: bool = True) -> Iterator[Path]:
             if sync:
                 with temporary.open("rb+") as file:
                     os.fsync(file.fileno())
+            with suppress(OSError):  # There is no earlier file, or the file system has no permissions
+                shutil.copymode(path, temporary)
             temporary.replace(path)
     except OSError as error:
         if error.errno is None:
             raise
-        raise OSError(error.errno, error.strerror, str(path)) from error
+        raise OSError(error.errno, error.strerror, re.sub(r"\.[0-9a-f]{32}\.partial.files.", "", str(path))) from error
 
 # %% ../../nbs/api/base/files.ipynb #10630b83
 def is_stream(path: PathLike) -> bool:

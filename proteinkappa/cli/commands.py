@@ -25,11 +25,11 @@ from proteinkappa.options.commands import (
     DemoOptions,
     EvaluateCommandOptions,
     ExportOptions,
+    InferenceOptions,
     JSONOptions,
     OfflineOptions,
     PredictCommandOptions,
     PredictionOutputOptions,
-    PredictOptions,
 )
 from ..options.data import UnlabelledOptions
 from ..options.declarations import apply_defaults, select_options
@@ -104,12 +104,15 @@ def run_demo(**options: Any) -> None:
 def run_predict(run: str, data: str, **options: Any) -> None:
     "Write a submission with a saved predictor."
     from proteinkappa.inference.predictions import DETAILS, SCORES, SUBMISSION
+    from proteinkappa.samples.unlabelled import as_unlabelled
 
     given, predictor = apply_defaults(options, PredictionOutputOptions), pk.load_predictor(run)
     paths = {SUBMISSION: given["out"], SCORES: given["scores"], DETAILS: given["details"]}
-    _check_outputs(paths, [data, *select_options(options, UnlabelledOptions).values()], given["overwrite"])
+    images = as_unlabelled(data, predictor.layout, **select_options(options, UnlabelledOptions))
+    inputs = [run, data, *select_options(options, UnlabelledOptions).values(), *_list_inputs(run, data, images)]
+    _check_outputs(paths, inputs, given["overwrite"])
     predict: Any = partial(predictor.predict_cells, masks=given["masks"]) if given["masks"] else predictor.predict
-    predictions = predict(data, **select_options(options, PredictOptions))
+    predictions = predict(images, channels=options.get("channels"), **select_options(options, InferenceOptions))
     predictions.write_submission(given["out"], overwrite=given["overwrite"])
     if given["scores"]:
         predictions.write_scores(given["scores"], overwrite=given["overwrite"])
@@ -122,10 +125,20 @@ def run_predict(run: str, data: str, **options: Any) -> None:
     (log.info if any(map(is_stream, filter(None, paths.values()))) else print)(message)
 
 # %% ../../nbs/api/cli/commands.ipynb #1cd0ba9c
-def _check_outputs(paths: dict[str, Any], inputs: list[str], overwrite: bool) -> None:
+def _list_inputs(run: str, data: str, images: Any) -> list[Any]:
+    from proteinkappa.inference.manifest import MANIFEST, WEIGHTS_PATTERN, find_predictor_directory
+
+    directory = find_predictor_directory(run)
+    files = [directory / MANIFEST, *directory.glob(WEIGHTS_PATTERN)] if directory else []
+    files += [Path(data, images.sample.name)] if images.sample else []
+    return files + [path for source in images.sources for path in (source if isinstance(source, tuple) else [source])]
+
+
+def _check_outputs(paths: dict[str, Any], inputs: list[Any], overwrite: bool) -> None:
     from proteinkappa.inference.output_files import check_output_path
 
-    used = [Path(path).resolve() for path in inputs]
+    replaces_any = any(path and os.path.isfile(path) for path in paths.values())  # Otherwise no input is at risk
+    used = [Path(path).resolve() for path in inputs if replaces_any]
     for kind, path in paths.items():
         if path is not None and not is_stream(path):
             if Path(path).resolve() in used:

@@ -15,7 +15,7 @@ import numpy as np
 
 from .. import __version__
 from ..base.arrays import Array
-from ..base.files import PathLike, has_json_keys, write_json
+from ..base.files import PathLike, has_json_keys, read_json, write_json
 from ..base.messages import InputError
 from ..base.outputs import check_replaceable, replace_files
 from ..datasets.provenance import Provenance, read_provenance
@@ -94,6 +94,11 @@ class Predictor:
     file_pattern: str | None = None
     rule_provenance: Provenance | None = None
     fitted_rule: dict[str, Any] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "rule" and not isinstance(value, Rule):
+            raise InputError(f"`rule` must be a Thresholds or a CutPoints, not a {type(value).__name__}.")
+        object.__setattr__(self, name, value)
 
     def __post_init__(self) -> None:
         self.fitted_rule = self.fitted_rule or self.rule.to_dict()
@@ -185,10 +190,16 @@ class Predictor:
         "Write the predictor into the directory `path`. Only an earlier predictor is replaced."
         directory = Path(path).expanduser()
         check_replaceable(directory / MANIFEST, "predictor", _is_manifest)
+        if not (directory / MANIFEST).exists() and _holds_run(directory):
+            raise InputError(
+                f"{path} holds a run. Choose another `path`, or replace its predictor in {path}/predictor."
+            )
         earlier = [file.name for file in directory.glob(WEIGHTS_PATTERN)]
         with replace_files(directory, MANIFEST, earlier) as staging:
             members = [member.save(staging) for member in self.members]
             write_json(staging / MANIFEST, add_checksum({**self.to_manifest(), "members": members}))
+            if directory.name == "predictor" and _holds_run(directory.parent):
+                _note_replacement(directory.parent, self, members)
         return directory
 
     def to_manifest(self) -> dict[str, Any]:
@@ -227,6 +238,21 @@ def create_predictions(predictor: Predictor, images: Unlabelled, result: Ensembl
     )
 
 # %% ../../nbs/api/inference/predictor.ipynb #5f8988d1
+def _holds_run(directory: Path) -> bool:
+    return (directory / "predictor" / MANIFEST).exists() and has_json_keys(directory / "summary.json", "rule", "notes")
+
+
+def _note_replacement(run: Path, predictor: Predictor, members: Sequence[Mapping[str, Any]]) -> None:
+    "Say in the summary of `run` that its score is not that of `predictor`, unless that has the same rule and weights."
+    summary, note = (
+        read_json(run / "summary.json"),
+        "The predictor was changed after the run, so this is not its score.",
+    )
+    has_same_weights = all((run / "predictor" / member["weights"]).exists() for member in members)
+    if note not in summary["notes"] and not (has_same_weights and summary["rule"] == predictor.rule.to_dict()):
+        write_json(run / "summary.json", {**summary, "notes": [note, *summary["notes"]]})
+
+
 def _is_manifest(path: Path) -> bool:
     is_damaged = not has_json_keys(path) and any(path.parent.glob(WEIGHTS_PATTERN))
     return is_damaged or has_json_keys(path, "format", "members", "checksum")

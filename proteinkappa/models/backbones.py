@@ -41,12 +41,12 @@ def get_weights_filename(arch: str) -> str:
     return arch.partition(".")[0] + (f".{tag}" if tag else "") + ".safetensors"
 
 # %% ../../nbs/api/models/backbones.ipynb #301a69a6
-def get_backbone_name(function: Any) -> str:
-    "The timm name of the model that `function` builds."
+def get_backbone_name(function: Any) -> str | None:
+    "The timm name of the model that `function` builds; None if timm does not have it."
     name = getattr(function, "__name__", None) or getattr(getattr(function, "func", None), "__name__", "")
     names = {each.replace("_", ""): each for each in timm.list_models()}
     if not (arch := names.get(name.replace("_", ""))):
-        raise InputError(f"timm has no model called {name!r}. Pass a timm name as `arch`, or an `nn.Module`.")
+        return None
     is_timm = function.__module__.startswith("timm.")
     return arch if is_timm else next(iter(timm.list_pretrained(f"{arch}.tv_in1k")), arch)
 
@@ -124,7 +124,7 @@ def create_backbone(
             _load_pretrained(backbone, weights, n_channels)
     except Exception as error:  # Wrong names, wrong shapes and damaged files each raise their own types
         cause = " ".join(str(error).split())[:300]
-        raise InputError(f"The weights in {weights} do not fit {arch}: {cause}. Use that model's weights.") from error
+        raise InputError(f"The weights in {weights} do not fit {arch}: {cause}. Pass its own, or a run.") from error
     return backbone
 
 # %% ../../nbs/api/models/backbones.ipynb #83c23902

@@ -109,7 +109,11 @@ class PillowAdapter(ImageAdapter):
             )
         elif len(pixels) in (1, 3):
             image = PILImage.create((pixels.transpose(1, 2, 0).squeeze().clip(0, 1) * 255).round().astype(np.uint8))
-            planes = np.asarray(self.transform(image, split_idx=split_idx).convert("L" if len(pixels) == 1 else "RGB"))
+            result = self.transform(image, split_idx=split_idx)
+            if isinstance(result, np.ndarray):  # Floats are in 0..1, unless they exceed it
+                scale = 255 if result.dtype.kind == "f" and result.max() <= 1 else 1
+                result = Image.fromarray((scale * result).round().clip(0, 255).astype(np.uint8))
+            planes = np.asarray(result.convert("L" if len(pixels) == 1 else "RGB"))
             planes = np.atleast_3d(planes).transpose(2, 0, 1) / np.float32(255)
         else:
             raise InputError(

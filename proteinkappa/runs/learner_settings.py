@@ -89,7 +89,10 @@ def describe_factory_learner(learn: Any) -> dict[str, Any]:
     "`describe_learner`, with everything else that a factory could change between two runs."
     settings, libraries = describe_learner(learn), ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
     known = [each for each in learn.cbs if type(each).__module__.startswith(("fastai.", "proteinkappa."))]
-    group = learn.opt.param_groups[-1]
+    group = {
+        **learn.opt.param_groups[-1],
+        **{name: getattr(learn, name) for name in ("moms", "train_bn", "wd_bn_bias")},
+    }
     return settings | {
         f"operations of the model and loss ({libraries})": _digest_operations(learn),
         f"callback settings ({libraries})": [text for each in known if "=" in (text := _describe_object(each))],

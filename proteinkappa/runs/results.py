@@ -18,7 +18,7 @@ import pandas as pd
 
 from .. import __version__
 from ..base.files import write_json, write_text
-from ..base.outputs import replace_files
+from ..base.outputs import check_replaceable, compute_file_checksum, replace_files
 from ..decisions.rules import Rule
 from ..evaluation.diagnostics import describe_chance_level
 from ..evaluation.metrics import Evaluation, get_tables
@@ -108,9 +108,10 @@ def create_tables(results: RunResults) -> dict[str, pd.DataFrame]:
     }
 
 
-def _write_tables(directory: Path, tables: Mapping[str, pd.DataFrame]) -> None:
+def _write_tables(directory: Path, tables: Mapping[str, pd.DataFrame]) -> dict[str, str]:
     for name, table in tables.items():
         write_frame(directory / name, table, escape_formulas=not name.startswith("submission"))
+    return {name: compute_file_checksum(directory / name) for name in tables}
 
 # %% ../../nbs/api/runs/results.ipynb #6cb4e55b
 def write_results(directory: Path, results: RunResults) -> Run:
@@ -127,7 +128,7 @@ def write_results(directory: Path, results: RunResults) -> Run:
         predictor.save(staging / "predictor")
         for name, predictions in arrays.items():
             predictions.save(staging / name)
-        _write_tables(staging, tables)
+        summary["checksums"] = _write_tables(staging, tables)
         if results.samples:
             write_sample_table(staging / "samples.csv", results.samples)
         write_text(staging / "report.html", page)
@@ -138,6 +139,9 @@ def write_results(directory: Path, results: RunResults) -> Run:
 def replace_submission(run: Run, test: Predictions, other_rules: Mapping[str, Rule], fields: Mapping[str, Any]) -> None:
     "Replace only the submissions and the test scores of `run`, and these `fields` of its summary."
     summary, tables = run.summary, _create_submission_tables(test, other_rules)
+    recorded = summary.get("checksums", {})
+    for name in tables.keys() & recorded.keys():
+        check_replaceable(run.path / name, "result", lambda path: recorded[path.name] == compute_file_checksum(path))
     with replace_files(run.path, SUMMARY, ()) as staging:
-        _write_tables(staging, tables)
-        write_json(staging / SUMMARY, {**summary, **fields, "files": list(dict.fromkeys([*summary["files"], *tables]))})
+        files, checksums = dict.fromkeys([*summary["files"], *tables]), recorded | _write_tables(staging, tables)
+        write_json(staging / SUMMARY, {**summary, **fields, "files": list(files), "checksums": checksums})

@@ -10,6 +10,7 @@ __all__ = ['compute_fingerprint', 'compute_test_fingerprint', 'check_same_settin
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ from ..base.outputs import check_replaceable
 from ..datasets.dataset import ImageDataset
 from ..datasets.splits import Splits
 from ..evaluation.run import RESULT_FILES, SUMMARY, WORK_DIRECTORY, is_run
-from ..inference.manifest import WEIGHTS_PATTERN
+from ..inference.manifest import MANIFEST, WEIGHTS_PATTERN
 from ..options.declarations import get_declared_options
 from ..options.training import RecipeOptions
 from ..samples.sample_table import Samples
@@ -60,7 +61,8 @@ def check_same_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) ->
     )
     compared = [name for name in current if name in saved and name not in ignored]
     changed = [name for name in compared if saved[name] != current[name]]
-    lines = [f"{name}: was {saved[name]}, is now {current[name]}" for name in changed if name != "data"]
+    details = {name: f": was {saved[name]}, is now {current[name]}" for name in changed if name != "data"}
+    lines = [name + text * (len(text) < 80 and not re.search(r"\d{8}", text)) for name, text in details.items()]
     if changed:
         heading = "Cannot resume this run, because it has changed:"
         changes = format_truncated_list(heading, lines or ["the data: its images, labels or split"])
@@ -88,6 +90,8 @@ def list_replaced_files(directory: Path) -> list[str]:
 def check_results_replaceable(directory: Path) -> None:
     "Raise `InputError` if writing a run to `directory` could replace or delete a file that no run wrote."
     own_files = list_own_files(directory)
+    if (directory / MANIFEST).exists():  # It would be loaded in place of the run's
+        raise InputError(f"{directory} holds a saved predictor. Choose another `out`, or move it.")
     for name in RESULT_FILES:
         path = directory / name / "predictor.json" if name == "predictor" else directory / name
         check_replaceable(path, "run result", lambda _: name in own_files)  # noqa: B023

@@ -18,6 +18,8 @@ import pandas as pd
 from ..base.arrays import Array
 from ..base.files import PathLike
 from ..base.messages import InputError
+from ..base.threads import map_with_prefetch
+from ..images.dicom import is_dicom, read_patient_pseudonym
 from ..images.kinds import infer_image_kind
 from ..images.reading import Files
 from ..options.data import DataOptions, SampleOptions
@@ -221,10 +223,17 @@ def _find_groups(rows: _Rows, indicator: Array, marks: pd.Series, *, can_ask: bo
         table.raise_for_rows(cells, (cells == "") & (given.values == "") & (not is_optional), "the group is empty.")
         return groups.Groups(given, [given], given)
     columns = [name for name in rows.list_free_columns() if not (name in joined.levels or parsing.could_be_label(name))]
+    paths = [files[0].path for files in joined.files]
+    patients = (
+        list(map_with_prefetch(read_patient_pseudonym, paths))
+        if any(map(is_dicom, paths[:: len(paths) // 9 + 1]))
+        else []
+    )
     names = [files[0].sample for files in joined.files] if len(joined.columns) > 1 else joined.ids
     candidates = [
         *(groups.group_by_column(table.frame[name]) for name in columns),
         *groups.group_by_names(names, joined.levels),
+        *([groups.Grouping(np.array(patients, object), "PatientID", role="individual")] if patients else []),
     ]
     if isinstance(group, str):
         given = {each.name: each for each in candidates}.get(group) or groups.group_by_column(table.column(group))

@@ -15,6 +15,8 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from ..images.dicom import DICOM_SUFFIXES
+
 # %% ../../nbs/api/samples/names.ipynb #e9a7b5cb
 def normalise_label(text: str) -> str:
     "Return one spelling for all equivalent spellings of `text`."
@@ -40,7 +42,7 @@ def get_natural_sort_key(text: str) -> list[tuple[int, str]]:
     ]
 
 # %% ../../nbs/api/samples/names.ipynb #19241fa5
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".npy")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".npy", ".ppm", ".pgm", *DICOM_SUFFIXES)
 
 
 def has_image_suffix(name: str) -> bool:

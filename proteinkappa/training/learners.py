@@ -18,11 +18,13 @@ from fastai.learner import AvgMetric, Learner
 from fastai.metrics import AccumMetric
 from fastai.torch_core import to_detach, trainable_params
 from fastai.vision.core import imagenet_stats
+from fastai.vision.learner import create_vision_model
 from torch import Tensor, nn
 
 from ..base.messages import InputError
 from ..images.kinds import IMAGE_KINDS
 from ..models.backbones import find_weights, get_backbone_name, initialise_fourth_filter
+from ..models.heads import HEADS
 from ..models.network import ModelSpec, Network, create_working_network, split_network_parameters
 from ..options.declarations import accepts_options, apply_defaults, get_declared_options
 from ..options.training import LearnerOptions, ModelOptions
@@ -153,6 +155,13 @@ def _check_metrics(learn: Any, task: Task) -> None:
 Architecture = str | Callable[..., nn.Module] | nn.Module | None
 
 
+def _create_fastai_model(dls: Any, arch: Any, options: LearnerOptions) -> nn.Module:
+    "A backbone that timm lacks, such as `xresnet18`, with fastai's head."
+    task, channel_count = get_task(dls), dls.one_batch()[0].shape[1]
+    output_count = HEADS[task.resolve_loss(options["loss_func"])[1]](task.class_count)[0]
+    return create_vision_model(arch, output_count, options["pretrained"], n_in=channel_count)
+
+
 def _create_callbacks(options: LearnerOptions) -> list[Any]:
     optional = [(DeviceMixUp, options["mixup"]), (WeightAveraging, options["average"])]
     step = TrainingStep(options["precision"], options["clip"], cuda_graphs=options["cuda_graphs"])
@@ -183,7 +192,8 @@ def create_learner(
         raise InputError(
             f"The targets are {task.labels.task}. Use rgby_learner for label sets, and ordinal_learner for grades."
         )
-    arch = get_backbone_name(arch) if callable(arch) and not isinstance(arch, nn.Module) else arch
+    if callable(arch) and not isinstance(arch, nn.Module):
+        arch = get_backbone_name(arch) or _create_fastai_model(dls, arch, options)
     trained = _read_initial_weights(dls, arch, options["weights"])
     model, loss = _create_model_and_loss(dls, arch, options, trained)
     if trained:
