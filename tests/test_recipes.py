@@ -168,9 +168,8 @@ def test_invalid_option_prints_one_error(eyes, tmp_path, cli, flags):
     status, _, errors = cli("train", eyes, "--out", tmp_path, *TINY_FLAGS, *flags.split())
     assert (status, errors.count("Error: ")) == (1, 1)
     option, value = flags.removeprefix("--").split()
-    assert any(
-        text in errors.partition("Error: ")[2] for text in (option, option.replace("-", "_"), value.split("=")[0])
-    )
+    names = [option, option.replace("-", "_"), repr(value.split("=")[0]), *[value] * (len(value) > 2)]
+    assert any(name in errors.partition("Error: ")[2] for name in names)
     assert not (tmp_path / "summary.json").exists()
 
 
