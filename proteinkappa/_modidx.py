@@ -1964,6 +1964,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'proteinkappa/samples/files.py'),
                                             'proteinkappa.samples.files.Inventory.has_submission': ( 'api/samples/files.html#inventory.has_submission',
                                                                                                      'proteinkappa/samples/files.py'),
+                                            'proteinkappa.samples.files.Inventory.is_frame': ( 'api/samples/files.html#inventory.is_frame',
+                                                                                               'proteinkappa/samples/files.py'),
                                             'proteinkappa.samples.files.KnownNames': ( 'api/samples/files.html#knownnames',
                                                                                        'proteinkappa/samples/files.py'),
                                             'proteinkappa.samples.files.KnownNames.__init__': ( 'api/samples/files.html#knownnames.__init__',

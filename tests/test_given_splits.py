@@ -279,6 +279,13 @@ def test_table_of_patients_gives_their_split(tmp_path):
     assert pk.load_samples(tmp_path).folds.tolist() == MARKS
 
 
+def test_directories_that_are_all_named_test_are_not_a_split(tmp_path):
+    write_images(tmp_path, [f"test{row // 2}/{id}.png" for row, id in enumerate(IDS)])
+    write_columns(tmp_path / "train.csv", id=IDS, label=LABEL_SETS)
+    samples = pk.load_samples(tmp_path)
+    assert (samples.files[2], samples.folds) == (str(tmp_path / "test1/s02.png"), None)
+
+
 def test_class_named_test_is_not_a_split(tmp_path):
     labels = ["control", "test"] * 6
     write_images(tmp_path, [f"images/{label}/{label}_{row}.png" for row, label in enumerate(labels)])

@@ -86,10 +86,11 @@ def split_side_marker(name: str) -> tuple[str, str, str]:
 # %% ../../nbs/api/samples/groups.ipynb #5e57ba05
 def _is_numbered(values: Iterable[str]) -> bool:
     stems = {re.sub(r"[ _-]?\d+$", "#", value) for value in values}
-    return len(stems) == 1 and bool(re.fullmatch(f"(?!({VIEW_WORDS}|[xyv]|visit|day|img|image|cell)#)[a-z]*#", *stems))
+    counters = f"{VIEW_WORDS}|[xyv]|visit|day|img|image|cell"
+    return len(stems) == 1 and bool(re.fullmatch(f"(?!({counters})#)[a-z]*#", stems.pop()))
 
 
-def _extract(pattern: str, names: Sequence[str], group: int = 0) -> Array:
+def _extract(pattern: str, names: Iterable[str], group: int = 0) -> Array:
     matches = map(re.compile(pattern).match, names)
     return np.array([(match and match[group]) or "" for match in matches], object)
 
@@ -176,7 +177,7 @@ def _score_evidence(grouping: Grouping, labels: Array, others: Sequence[Grouping
     codes, repeat_count = grouping.codes, len(labels) - len(grouping.sizes)
     agreements = [_compute_agreement(codes, each.codes) for each in others if each is not grouping]
     if grouping.kind == "column":
-        adjacency, counter = (codes[1:] == codes[:-1]).sum() / repeat_count, r"\d{0,2}"
+        adjacency, counter = int((codes[1:] == codes[:-1]).sum()) / repeat_count, r"\d{0,2}"
     else:
         is_inner = grouping.kind == "word" or (grouping.kind == "directory" and grouping.name != "directory 1")
         adjacency, counter = 0.5 if is_inner else 1.5, r"[a-z _-]*\d{0,2}" if is_inner else r"\d{0,2}"

@@ -221,18 +221,15 @@ def _find_groups(rows: _Rows, indicator: Array, marks: pd.Series, *, can_ask: bo
         table.raise_for_rows(cells, (cells == "") & (given.values == "") & (not is_optional), "the group is empty.")
         return groups.Groups(given, [given], given)
     columns = [name for name in rows.list_free_columns() if not (name in joined.levels or parsing.could_be_label(name))]
-    names = [files[0].sample for files in joined.files] if len(joined.columns) > 1 else joined.ids
-    candidates = [
-        *(groups.group_by_column(table.frame[name]) for name in columns),
-        *groups.group_by_names(names, joined.levels),
-    ]
+    candidates = [groups.group_by_column(table.frame[name]) for name in columns]
+    candidates += groups.group_by_names(joined.ids, joined.levels)
+    if rows.inventory.table and len(joined.columns) > 1:  # Path columns name other files than the ids do
+        candidates += groups.group_by_names([files[0].sample for files in joined.files], pd.DataFrame())
     if isinstance(group, str):
         given = {each.name: each for each in candidates}.get(group) or groups.group_by_column(table.column(group))
         return groups.Groups(given, [given], given)
-    taken = [*rows.sources, *joined.columns]
-    candidates = [
-        each for each in candidates if each.name not in taken and not is_ignored([each.name], rows.options["ignore"])
-    ]
+    ignore = [*rows.sources, *joined.columns, *(rows.options["ignore"] or ())]
+    candidates = [each for each in candidates if not is_ignored([each.name], ignore)]
     return groups.infer_groups(candidates, indicator, marks.to_numpy(object), can_ask=can_ask)
 
 # %% ../../nbs/api/samples/loading.ipynb #b1a70b81

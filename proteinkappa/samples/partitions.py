@@ -255,8 +255,8 @@ def _match_list(id_list: IdList, inventory: Inventory, keys: Callable[[], Keys],
     if len(entries) <= (len(entries) < len(id_list.entries)):  # At most a header is left
         return np.zeros(0, bool)
     indices, is_matched = match_best_key(keys(), entries, f"{id_list.subject} {entries[0]}")
-    is_json, is_frame = sheet.path.suffix == ".json", inventory.table and not inventory.table_paths
-    is_doubtful = id_list.part == UNKNOWN or is_frame or (is_json and not SPLIT_WORD.search(sheet.path.stem))
+    is_other_json = sheet.path.suffix == ".json" and not SPLIT_WORD.search(sheet.path.stem)
+    is_doubtful = id_list.part == UNKNOWN or inventory.is_frame or is_other_json
     is_test_set = id_list.part == "test" and (own_names.stems or inventory.has_submission)
     if (is_doubtful and is_matched.mean() < 0.5) or (is_test_set and not is_matched.any()):
         return np.zeros(0, bool)
