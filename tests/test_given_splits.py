@@ -155,6 +155,13 @@ def test_entry_that_matches_no_sample_is_refused(tmp_path, entries, name):
     assert pk.load_samples(tmp_path, ignore=[name]).folds is None
 
 
+def test_unrelated_or_unreadable_files_need_no_option(tmp_path):
+    files = {"test.json": [3], "val.txt": [], "dump.csv": ["\0"], "book.xlsx": ["x"], "train_log.txt": ["epoch 1"]}
+    write_lists(write_unsplit_dataset(tmp_path), **files, **{"run/summary.json": ["{}"], "run/test.txt": IDS[:3]})
+    (tmp_path / "link.txt").symlink_to(tmp_path / "absent")
+    assert pk.load_samples(tmp_path).folds is None
+
+
 def test_entries_of_unlabelled_images_are_harmless(tmp_path):
     write_images(write_lists(write_unsplit_dataset(tmp_path), **{"test.txt": ["s11", "s12"]}), ["images/s12.png"])
     assert get_test_ids(tmp_path) == ["s11"]

@@ -107,7 +107,8 @@ def test_measurements_that_repeat_by_chance_do_not_displace_or_merge_the_patient
     rng = np.random.default_rng(seed)
     columns = {"age": rng.integers(20, 90, 240), "bmi": rng.normal(27, 4, 240).round(1)}
     columns |= {"pulse": rng.integers(50, 110, 240), "file_size": rng.integers(10_000, 10_100, 240)}
-    assert infer_groups(**columns, proband=ROWS // 4) == (ROWS // 4).tolist()
+    for patients in (ROWS // 4, rng.permutation(ROWS // 4)):
+        assert infer_groups(**columns, proband=patients) == pd.factorize(patients)[0].tolist()
 
 
 def test_column_that_nearly_determines_the_label_is_grouped():
@@ -123,8 +124,9 @@ def test_column_that_nearly_determines_the_label_is_grouped():
         {"well": BLOCK_LABELS},
         {"patient": ROWS},
         {"area": ROWS.clip(3)},
+        {"second": np.where(ROWS < 234, BLOCK_LABELS, 4)},
     ],
-    ids=["attributes", "too few", "one per class", "unique", "few repeats"],
+    ids=["attributes", "too few", "one per class", "unique", "few repeats", "second reader"],
 )
 def test_other_columns_are_not_grouped(columns):
     assert infer_groups(BLOCK_LABELS, **columns) is None
@@ -156,6 +158,7 @@ def test_missing_unit_values_do_not_form_a_group():
         "scan {unit} ({index})",
         "visit{index}_P{unit:02}",
         "s{zoom}/{unit}/{index}",
+        "clip{unit}/frame_{index:05}",
     ],
 )
 def test_unit_in_the_ids_is_grouped(template, labels):

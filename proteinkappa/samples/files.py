@@ -215,7 +215,8 @@ def _read_other_files(paths: Sequence[Path], root: Path, known: KnownNames) -> I
             sheets = read_sheets(path, known.is_id) if is_list or suffix in TABLE_SUFFIXES[:-1] else []
         except InputError:
             is_empty = suffix not in TABLE_SUFFIXES[:-1] and not (path.is_file() and path.read_bytes().strip())
-            if is_named and not (mention.other_words or is_empty):
+            is_required = SPLIT_WORD.search(path.stem) if suffix == ".json" else is_named
+            if is_required and not (mention.other_words or is_empty):
                 raise
             continue
         for sheet in sheets:

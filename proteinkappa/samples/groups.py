@@ -119,7 +119,11 @@ def _infer_role(grouping: Grouping) -> Grouping:
     examples = grouping.values[:: len(grouping.values) // 20 + 1]
     stems = set(_extract(r"(?:.*?[\W_\d])??([a-z]+)[ _-]?\d+$", examples, 1))
     role = get_name_role(stems.pop() if len(stems) == 1 else "")
-    is_number = all(_extract(r"(?!(19|20)\d{6}$)\d{5,}$", examples)) and grouping.sizes.mean() <= 50
+    is_number = (
+        grouping.kind == "prefix"
+        and all(_extract(r"(?!(19|20)\d{6}$)\d{5,}$", examples))
+        and grouping.sizes.mean() <= 50
+    )
     return replace(grouping, role=role or grouping.role or ("identifier" if is_number else ""))
 
 # %% ../../nbs/api/samples/groups.ipynb #0407c7df
@@ -188,8 +192,10 @@ def _score_evidence(grouping: Grouping, labels: Array, others: Sequence[Grouping
     elif grouping.role and grouping.role != "individual" and is_counter:
         prior = 0.3 if len(grouping.sizes) >= 10 else -0.1
     else:
-        prior = 2 * bool(grouping.role) + (grouping.role == "individual") + 0.1 * (not is_counter)
-    return max(0, evidence - repeat_count**-0.5) + prior
+        prior = 2 * bool(grouping.role) + (grouping.role == "individual") + 0.03 * (not is_counter)
+    sizes = grouping.sizes
+    regularity = 0.15 * max(0, 0.7 - sizes.var() / (sizes.mean() - 1)) + 0.03 * np.log10((sizes > 1).sum())
+    return float(max(0, evidence - 2 * repeat_count**-0.5) + prior + regularity)
 
 # %% ../../nbs/api/samples/groups.ipynb #b8ddb7c0
 _UNIT_ROLES = ("individual", "unit", "container", "identifier")
@@ -216,6 +222,8 @@ def _check_coarse_candidate(grouping: Grouping, labels: Array, class_count: int)
         return _compute_agreement(codes, labels) > 0.7
 
     if grouping.kind in ("path", "word") or len(grouping.sizes) <= class_count or not is_determining(grouping.codes):
+        return
+    if _compute_agreement(labels, grouping.codes) > 0.7:  # It repeats the label, as a second reader does
         return
     names = [name for name in pd.unique(grouping.values) if name]
     if grouping.kind == "prefix":
