@@ -109,7 +109,7 @@ _FAST_FUNDUS_GRADING = {
 
 # %% ../../nbs/api/runs/recipes.ipynb #a15ac603
 MIN_FIELD_SIZE = 384
-_FIELDS = {"size": 512, "enlarge": 1, "bs": 16, "augment": "patches", "train_stem": False}
+_FIELDS = {"size": 512, "enlarge": 1, "bs": 16, "lr": 3e-4, "augment": "patches", "train_stem": False}
 _FIELD_OPTIONS: dict[str, dict[str, Any]] = {
     "fast": {**_FIELDS, "patch_size": 160, "usual_tta": "none", "stages": (Stage(10),)},
     "accurate": {**_ACCURATE, **_FIELDS, "patch_size": 192, "usual_tta": "half_turn", "stages": (Stage(14),)},
@@ -121,7 +121,7 @@ def create_recipe(name: str, task: str, image_kind: str, *, has_fields: bool = F
     is_fast_fundus_grading = (name, task, image_kind) == ("fast", "ordinal", "fundus")
     options: dict[str, Any] = _FAST_FUNDUS_GRADING if is_fast_fundus_grading else _IMAGE_KIND_OPTIONS[name][image_kind]
     if has_fields:
-        options = {**_FIELD_OPTIONS[name], **({"loss": "bce"} if task == "multilabel" else {})}
+        options = {**_FIELD_OPTIONS[name], **({"loss": "bce", "rule": "prevalence"} if task == "multilabel" else {})}
     return Recipe(IMAGE_KINDS[image_kind].arch, **{"keep_proportions": True, **_TASK_OPTIONS[task], **options})
 
 # %% ../../nbs/api/runs/recipes.ipynb #de8334da
