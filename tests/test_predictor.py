@@ -16,12 +16,14 @@ import proteinkappa as pk
 FIXTURES = ROOT / "tests/fixtures"
 
 
-@pytest.mark.parametrize("name", ["format-1/cells", "format-1/eyes", "format-2/cells", "format-2/eyes"])
+@pytest.mark.parametrize(
+    "name", ["format-1/cells", "format-1/eyes", "format-2/cells", "format-2/eyes", "format-3/cells"]
+)
 def test_every_format_gives_its_saved_predictions(name):
     """The fixtures are tiny models of synthetic data. They are never regenerated: users hold files like them."""
     predictions = pk.load_predictor(FIXTURES / name).predict(FIXTURES / name / "images", device="cpu")
     expected = pd.read_csv(FIXTURES / name / "expected.csv", dtype={"predicted": str} if "cells" in name else None)
-    frame = predictions.to_frame(details="format-2" in name)
+    frame = predictions.to_frame(details="format-1" not in name)
     pd.testing.assert_frame_equal(frame, expected, atol=1e-4 if "format-1" in name else 2e-3, check_dtype=False)
 
 
