@@ -183,9 +183,13 @@ class ImageStore:
         return self.spec.load(files).planes if planes is None else planes
 
     def get_content(self, files: Files) -> Array:
-        "One sample that `fill` has decoded, without its padding."
-        box = self.spec.get_content_box(self._records[self._keys[files]]["shape"].tolist())
-        return np.ascontiguousarray(self.get(files)[:, *box])
+        "One sample, without its padding."
+        if (record := self._records.get(self._keys.get(files, b""))) is None:
+            image = self.spec.load(files)
+            planes, shape = image.planes, image.shape
+        else:
+            planes, shape = self.get(files), record["shape"].tolist()
+        return np.ascontiguousarray(planes[:, *self.spec.get_content_box(shape)])
 
     def get_regions(self, files: Files, boxes: Sequence[tuple[slice, slice]]) -> list[Array]:
         "Parts of one sample. Once its checksum has been verified, only their rows are read."

@@ -62,7 +62,7 @@ def check_same_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) ->
     compared = [name for name in current if name in saved and name not in ignored]
     changed = [name for name in compared if saved[name] != current[name]]
     details = {name: f": was {saved[name]}, is now {current[name]}" for name in changed if name != "data"}
-    lines = [name + text * (len(text) < 80 and not re.search(r"\d{8}", text)) for name, text in details.items()]
+    lines = [name + text * (len(text) < 400 and not re.search(r"\d{8}", text)) for name, text in details.items()]
     if changed:
         heading = "Cannot resume this run, because it has changed:"
         changes = format_truncated_list(heading, lines or ["the data: its images, labels or split"])
