@@ -97,6 +97,7 @@ def _get_colour_palette(tiff: tifffile.TiffFile, options: DecodeOptions) -> Arra
         return palette if options.apply_display_palette and page.bitspersample <= 8 else None
     is_false_colour = palette.shape[1] == 256 and np.abs(np.diff(palette.astype(int), 2)).mean() < 1.5
     is_false_colour &= len(np.unique(palette, axis=1).T) > 128  # A few colours and then black are also smooth
+    is_false_colour &= np.linalg.matrix_rank(palette, rtol=0.1) > 1  # So is an adaptive palette of a single hue
     return None if is_false_colour and not options.apply_false_colour else palette
 
 # %% ../../nbs/api/images/tiff.ipynb #4086f54f

@@ -136,5 +136,5 @@ def make_holdout(targets: ArrayLike, share: float = 0.1, *, groups: ArrayLike | 
     20
     """
     if not 0 < share < 1:
-        raise InputError(f"The validation share must lie between 0 and 1, not {share}.")
+        raise InputError(f"The validation share (--valid-share) must lie between 0 and 1, not {share}.")
     return _stratify_rows(targets, [1 - share, share], groups, seed) == 1
