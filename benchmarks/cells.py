@@ -54,7 +54,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     root = arguments.runs / "mosaics/data"
     tiles = create_mosaic_data(arguments.data, root)
-    predictor = pk.train(root, root.parent / "run", resume=True).predictor
+    predictor = pk.train(root, root.parent / "run", label_sep=" ", resume=True).predictor
     print_header("Scores", "Cells whose line is on top")
     for name, predictions, keys in [
         ("The field's", predictor.predict(root), ["id"]),
