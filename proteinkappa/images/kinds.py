@@ -79,7 +79,7 @@ def is_single_object(planes: Array) -> bool:
     "Whether the foreground of `planes` is mostly one object, which covers the centre and stays clear of the edges."
     grey = cv2.blur(np.mean([create_thumbnail(plane[None])[0] for plane in planes], axis=0), (3, 3))
     components = cv2.connectedComponents((_scale_to_unit_range(grey) > 0.15).astype(np.uint8))[1]
-    largest = components == np.bincount(components.ravel(), minlength=2)[1:].argmax() + 1
+    largest = components == np.bincount(components.ravel().astype(int), minlength=2)[1:].argmax() + 1
     edges = np.concatenate([largest[[0, -1]].ravel(), largest[:, [0, -1]].ravel()])
     return bool(
         largest.sum() > 0.8 * (components > 0).sum() and largest[24:40, 24:40].mean() > 0.5 and edges.mean() < 0.15

@@ -157,7 +157,7 @@ MAX_SIZE = 4096
 Size = int | tuple[int, int]  # The side of a square, or a height and a width
 
 
-def get_shape(size: Size) -> tuple[int, int]:
+def get_shape(size: int | Sequence[int]) -> tuple[int, int]:
     "The height and the width of `size`."
     sides: Any = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2 or not all(isinstance(side, Integral) and 8 <= int(side) <= MAX_SIZE for side in sides):

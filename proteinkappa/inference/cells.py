@@ -84,7 +84,8 @@ def _predict_field(member: TorchMember, source: Any, mask: Array, name: str, opt
     if field.shape[2:] != member.spec.shape or member.spec.crop:
         raise InputError("`predict_cells` cannot follow a mask through this predictor's cropping or transforms.")
     background = field[0].flatten(1)[:, ::7].sort(1).values[:, field[0, 0].numel() // 140, None, None]
-    cells, outputs = locate_cells(mask, member.spec)[1], {}
+    cells = locate_cells(mask, member.spec)[1]
+    outputs: dict[int, Array] = {}
     shapes = [_choose_shape(member, cell) for cell in cells]
     for shape in set(shapes):
         rows = [row for row, each in enumerate(shapes) if each == shape]

@@ -9,7 +9,6 @@ __all__ = ['Box', 'draw_boxes', 'select_brightest', 'FieldStatistics']
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from ..base.arrays import Array

@@ -117,9 +117,10 @@ class ReadImage(Transform):
                 sources = [self.get_source(items[row]) for row in range(0, len(items), len(items) // 32 + 1)]
                 self.image_kind = infer_image_kind(sources, ())
             options: Any = {name: self.settings.get(name) for name in ("size", "crop", "pad", "is_photo")}
-            spec = create_image_spec([self.get_source(first)], image_kind=self.image_kind, **options)
+            kind = self.image_kind or "other"
+            spec = create_image_spec([self.get_source(first)], image_kind=kind, **options)
             self.store = ImageStore(spec, **apply_defaults(self.settings, CacheOptions))
-            log_image_kind(self.image_kind, spec.size, is_inferred=self.is_kind_inferred)
+            log_image_kind(kind, spec.size, is_inferred=self.is_kind_inferred)
 
     def __call__(self, item: Any, **_: Any) -> TensorMultichannelImage:  # `encodes` would split a tuple of files
         source = self.get_source(item)

@@ -7,7 +7,7 @@ __all__ = ['LEARNER_OPTIONS', 'resolve_recipe', 'check_training_options', 'choos
 
 # %% ../../nbs/api/runs/planning.ipynb #997a355f
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
