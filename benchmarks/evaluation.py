@@ -24,9 +24,9 @@ import pandas as pd
 import proteinkappa as pk
 from benchmarks.measure import PROTEINKAPPA, measure_command, print_header, print_row
 from proteinkappa.base.arrays import Array
-from proteinkappa.decisions.calibration import cross_fit_probabilities, fit_grade_calibrator
+from proteinkappa.decisions.calibration import fit_grade_calibrator
 from proteinkappa.decisions.differences import estimate_f1_difference, estimate_kappa_difference
-from proteinkappa.decisions.estimates import Estimate
+from proteinkappa.decisions.estimates import Estimate, cross_fit_rows
 from proteinkappa.decisions.reliability import compute_calibration_error, convert_to_binary_outcomes
 
 ROW_COUNTS, GROUP_COUNTS = (300, 1000, 3100), (3, 5, 10, 19)
@@ -135,7 +135,7 @@ def measure_label_issues(run_directory: Path, corrupted_ids: list[str]) -> None:
     rank, regression = (import_module(f"cleanlab.{name}") for name in ("rank", "regression.rank"))
     with np.load(run_directory / "held-out.npz") as arrays:
         ids, outputs, grades, groups = (arrays[name] for name in ("ids", "outputs", "targets", "units"))
-    probabilities = cross_fit_probabilities(partial(fit_grade_calibrator, n_grades=5), outputs, grades, groups)
+    probabilities = cross_fit_rows(partial(fit_grade_calibrator, n_grades=5), outputs, grades, groups)
     qualities = {
         method: rank.get_label_quality_scores(grades.astype(int), probabilities, method=method)
         for method in ("self_confidence", "normalized_margin")

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from .reports.plots import plot_grade_scores as plot_grade_scores
     from .reports.plots import plot_history as plot_history
     from .reports.plots import plot_reliability as plot_reliability
+    from .reports.plots import plot_roc as plot_roc
     from .reports.plots import plot_score_histograms as plot_score_histograms
     from .reports.plots import plot_shares as plot_shares
     from .runs.blending import blend as blend

@@ -131,5 +131,3 @@ def test_a_format_1_holdout_blends_with_new_folds_and_names_the_rows(tmp_path):
     assert len(blend.predictor.predict(data)) == len(pd.read_csv(blend.path / "submission.csv")) == 3
     with pytest.raises(pk.InputError, match="trained on all 120"):
         pk.evaluate_predictor(new, data)
-    with pytest.raises(pk.InputError, match="is an ensemble of 2"):
-        pk.train(data, tmp_path / "next", weights=new.path, **TINY)

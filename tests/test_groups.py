@@ -347,8 +347,8 @@ def test_extra_samples_are_matched_by_label_name_and_by_individual(eyes, tmp_pat
 def test_rows_that_initial_weights_trained_on_are_never_scored(own_eyes):
     dataset = load_images(own_eyes)
     train, valid = make_splits(dataset, valid_share=0.2).rows(0)
-    trained = {"provenance": create_provenance(dataset.decoded.records[train])}
-    everything = {"provenance": create_provenance(dataset.decoded.records)}
+    trained = {"provenances": [create_provenance(dataset.decoded.records[train])]}
+    everything = {"provenances": [create_provenance(dataset.decoded.records)]}
     assert make_splits(dataset, seed=3, **trained).rows(0)[1].tolist() == valid.tolist()
     for options in ({"folds": 3}, {"valid_ids": [dataset.ids[train[0]]]}, everything):
         with pytest.raises(pk.InputError, match="would leak"):
@@ -357,7 +357,7 @@ def test_rows_that_initial_weights_trained_on_are_never_scored(own_eyes):
     cv2.imwrite(dataset.samples.files[10], cv2.imread(dataset.samples.files[0])[:, ::-1])
     table = pd.read_csv(own_eyes / "train.csv").assign(patient=np.arange(96) // 2)
     splits = make_splits(
-        load_images(own_eyes, table=table), folds=3, provenance=create_provenance(dataset.decoded.records[:1])
+        load_images(own_eyes, table=table), folds=3, provenances=[create_provenance(dataset.decoded.records[:1])]
     )
     assert np.flatnonzero(splits.assigned < 0).tolist() == [0, 1, 10, 11]
 

@@ -14,11 +14,11 @@ import proteinkappa as pk
 from proteinkappa.base.messages import InputError
 from proteinkappa.decisions.calibration import (
     Calibrator,
-    cross_fit_probabilities,
     fit_class_calibrator,
     fit_grade_calibrator,
 )
 from proteinkappa.decisions.differences import estimate_f1_difference, estimate_kappa_difference
+from proteinkappa.decisions.estimates import cross_fit_rows
 from proteinkappa.decisions.label_issues import rank_label_issues
 from proteinkappa.decisions.metrics import compute_class_metrics, compute_grade_metrics
 from proteinkappa.decisions.outliers import fit_outlier_detector
@@ -170,7 +170,7 @@ def test_single_label_probabilities_are_calibrated_and_sum_to_one():
     logits = rng.normal(0, 2, (4000, 8))
     classes = (logits + rng.gumbel(size=logits.shape)).argmax(1)
     fit = partial(fit_class_calibrator, exactly_one=True)
-    probabilities = cross_fit_probabilities(fit, expit(0.4 * logits - 2), np.eye(8)[classes])
+    probabilities = cross_fit_rows(fit, expit(0.4 * logits - 2), np.eye(8)[classes])
     assert probabilities.sum(1) == pytest.approx(1)
     assert compute_calibration_error(probabilities.max(1), probabilities.argmax(1) == classes) < 0.03
 
@@ -182,8 +182,8 @@ def test_calibration_is_defined_on_degenerate_rows(scores, grades):
     scores, grades, groups = np.array(scores), np.array(grades), [0] * len(grades)
     outputs = np.tile(expit(scores)[:, None], 5)
     for probabilities in (
-        cross_fit_probabilities(partial(fit_grade_calibrator, n_grades=5), scores, grades, groups),
-        cross_fit_probabilities(partial(fit_class_calibrator, exactly_one=True), outputs, np.eye(5)[grades], groups),
+        cross_fit_rows(partial(fit_grade_calibrator, n_grades=5), scores, grades, groups),
+        cross_fit_rows(partial(fit_class_calibrator, exactly_one=True), outputs, np.eye(5)[grades], groups),
     ):
         assert probabilities.min() >= 0
         assert probabilities.sum(1) == pytest.approx(1)
@@ -211,7 +211,7 @@ def test_corrupted_labels_are_ranked_first_with_the_original_suggested(job):
         outputs = expit(5 * original + rng.normal(size=original.shape) - 3)
         targets = np.concatenate([np.roll(original[:20], 1, axis=1), original[20:]])
         fit = partial(fit_class_calibrator, exactly_one=job == "single_label")
-    issues = rank_label_issues(cross_fit_probabilities(fit, outputs, targets), targets)
+    issues = rank_label_issues(cross_fit_rows(fit, outputs, targets), targets)
     is_corrupted = issues.rows < 20
     assert is_corrupted[:30].sum() >= 18
     assert sum(map(np.array_equal, issues.suggested[is_corrupted], original[issues.rows[is_corrupted]])) >= 15

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COMMANDS', 'register_command', 'run_audit', 'run_train', 'run_blend', 'run_demo', 'run_predict', 'run_export',
-           'run_evaluate', 'run_compare', 'run_offline', 'run_cache']
+           'run_evaluate', 'run_recalibrate', 'run_compare', 'run_offline', 'run_cache']
 
 # %% ../../nbs/api/cli/commands.ipynb #a7f8f50e
 import os
@@ -30,6 +30,7 @@ from proteinkappa.options.commands import (
     OfflineOptions,
     PredictCommandOptions,
     PredictionOutputOptions,
+    RecalibrateCommandOptions,
 )
 from ..options.data import UnlabelledOptions
 from ..options.declarations import apply_defaults, select_options
@@ -112,7 +113,8 @@ def run_predict(run: str, data: str, **options: Any) -> None:
     inputs = [run, data, *select_options(options, UnlabelledOptions).values(), *_list_inputs(run, data, images)]
     _check_outputs(paths, inputs, given["overwrite"])
     predict: Any = partial(predictor.predict_cells, masks=given["masks"]) if given["masks"] else predictor.predict
-    predictions = predict(images, channels=options.get("channels"), **select_options(options, InferenceOptions))
+    named = {name: options.get(name) for name in ("channels", "group")}
+    predictions = predict(images, **named, **select_options(options, InferenceOptions))
     predictions.write_submission(given["out"], overwrite=given["overwrite"])
     if given["scores"]:
         predictions.write_scores(given["scores"], overwrite=given["overwrite"])
@@ -163,13 +165,34 @@ def run_export(run: str, **options: Any) -> None:
 )
 def run_evaluate(run: str, json: bool = False, **options: Any) -> None:
     "Score a predictor on labelled data, with its saved rule."
-    from proteinkappa.evaluation.metrics import format_table, get_tables
-
     evaluation = pk.evaluate_predictor(run, **options)
-    tables = [format_table(table).to_string(index=False) for table in get_tables(evaluation).values()]
-    print(evaluation.to_json() if json else "\n\n".join([str(evaluation), *tables]))
+    print(evaluation.to_json() if json else _format_evaluation(evaluation))
     if "out" in options:
         log.info("Wrote the tables and figures to %s", options["out"])
+
+
+def _format_evaluation(evaluation: Any) -> str:
+    from proteinkappa.evaluation.metrics import format_table, get_tables
+
+    tables = [format_table(table).to_string(index=False) for table in get_tables(evaluation).values()]
+    return "\n\n".join([str(evaluation), *tables])
+
+
+@register_command(
+    "recalibrate",
+    RecalibrateCommandOptions,
+    run=("RUN", "a run or a saved predictor"),
+    data=("DATA", "labelled images from the new source"),
+    out=("--out PREDICTOR", "the directory of the new predictor"),
+)
+def run_recalibrate(run: str, data: str, out: str, overwrite: bool = False, **options: Any) -> None:
+    "Refit a predictor's rule and calibrator on labelled images from another source."
+    from proteinkappa.inference.manifest import find_predictor_directory
+
+    if find_predictor_directory(Path(out).expanduser()) and not overwrite:
+        raise InputError(f"{out} already holds a predictor. Choose another directory, or replace it with --overwrite.")
+    adapted = pk.load_predictor(run).recalibrate(data, **options)
+    print(f"{_format_evaluation(adapted.validation)}\n\nWrote {adapted.save(out)}")
 
 
 @register_command("compare", JSONOptions, runs=("RUN RUN...", "runs with common validation rows"))

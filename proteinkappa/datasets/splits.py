@@ -20,6 +20,7 @@ from ..base.files import PathLike
 from ..base.messages import InputError, format_truncated_list, log
 from .dataset import ImageDataset
 from .provenance import Provenance, describe_shared_individuals
+from ..decisions.bootstrap import encode_groups
 from ..images.previews import get_channel_names
 from ..images.statistics import find_scale_outliers, find_shifted_channels
 from ..options.datasets import SplitOptions
@@ -43,6 +44,7 @@ class Splits:
     assigned: Array  # A fold from 0, or ALWAYS_TRAIN, UNUSED or TEST
     method: str = "as given"  # How the validation rows were chosen
     weights_notes: Sequence[str] = ()  # Caveats that come from the initial weights
+    initial_models: Sequence[int] = ()  # For each fold, the index of the trained model that it starts from
 
     def __len__(self) -> int:
         return int(self.assigned.max()) + 1
@@ -247,23 +249,69 @@ def _split_around(dataset: ImageDataset, is_trained: Array, is_shared: Array, op
     return Splits(dataset, *_assign_rows(dataset, is_trained, options))
 
 
-def make_splits(
-    dataset: ImageDataset, *, provenance: Provenance | None = None, **options: Unpack[SplitOptions]
+def _keep_folds(dataset: ImageDataset, is_trained: Array, folds: int | None) -> Splits:
+    is_test, is_new = _number_marks(dataset.samples) == TEST, ~is_trained.any(0)
+    is_validated = ~is_test & ~is_trained.all(0)
+    models, assigned = np.unique(is_trained.argmin(0)[is_validated & ~is_new], return_inverse=True)
+    if folds and folds != len(models):
+        raise InputError(
+            f"`weights` has {len(models)} folds on these rows, so `folds`={folds} would leak. Leave `folds` out."
+        )
+    numbers = np.where(is_test, TEST, ALWAYS_TRAIN)
+    numbers[is_validated & ~is_new] = assigned
+    numbers[is_validated & is_new] = encode_groups(dataset.group_ids[: len(numbers)], len(numbers))[
+        is_validated & is_new
+    ] % len(models)
+    return Splits(dataset, numbers, "the folds of `weights`")
+
+
+def _split_for_models(
+    dataset: ImageDataset, is_trained: Array, is_shared: Array, usual_folds: int | None, options: SplitOptions
 ) -> Splits:
-    "One validation split, or `folds` of them. No image is scored that is in the initial weights' `provenance`."
-    settings, provenance = apply_defaults(options, SplitOptions), provenance or Provenance()
+    marked_count, folds = _number_marks(dataset.samples).max() + 1, options.get("folds")
+    is_given = folds is not None or "valid_share" in options or options.get("valid_ids") is not None
+    if (is_trained.any(0) != is_trained.all(0)).mean() >= 0.5:  # The models are folds of these rows
+        if (marked_count < 2 and (folds or 0) > 1) or not (is_given or marked_count):
+            return _keep_folds(dataset, is_trained, folds)
+        is_trained, is_shared, usual_folds = is_trained[:1], is_shared[:1], marked_count
+    elif is_trained.any(0).mean() > 0.5:
+        usual_folds = None
+    if usual_folds and not is_given:
+        options = {**options, "folds": get_default_fold_count(dataset, usual_folds)}
+    return _split_around(dataset, is_trained.any(0), is_shared.any(0), options)
+
+# %% ../../nbs/api/datasets/splits.ipynb #cde88031
+def _choose_initial_models(splits: Splits, is_trained: Array, is_shared: Array) -> Splits:
+    models, is_noted = [], np.zeros(len(splits.assigned), bool)
+    for fold in range(len(splits)):
+        is_scored = np.isin(splits.assigned, [fold, TEST])
+        counts = is_trained[:, is_scored].sum(1)
+        if counts.min():
+            _raise_weights_leak(counts.min(), int(is_scored.sum()), "validation and test rows")
+        models.append(int(np.roll(np.flatnonzero(counts == 0), -fold)[0]))
+        is_noted |= is_shared[models[-1]] & is_scored
+    return replace(splits, initial_models=models, weights_notes=describe_shared_individuals(is_noted))
+
+
+def make_splits(
+    dataset: ImageDataset,
+    *,
+    provenances: Sequence[Provenance] = (),  # Of the trained models that the folds start from
+    usual_folds: int | None = None,  # The number of folds, if `options` give no split
+    **options: Unpack[SplitOptions],
+) -> Splits:
+    "One validation split, or `folds` of them. No image is scored by a model whose initial weights trained on it."
+    settings, provenances = apply_defaults(options, SplitOptions), provenances or [Provenance()]
     if settings["folds"] and settings["valid_ids"] is not None:
         raise InputError("`valid_ids` defines one split, so it cannot be combined with `folds`.")
     if settings["train_ids"] is not None and settings["valid_ids"] is None:
         raise InputError("`train_ids` requires `valid_ids`.")
-    is_trained = _find_trained_rows(dataset, provenance)
-    is_shared = _extend_to_groups(dataset, provenance.match_individuals(dataset.labelled.individual_names))
-    splits = _split_around(dataset, is_trained, is_shared, options)
+    names = dataset.labelled.individual_names
+    is_trained = np.array([_find_trained_rows(dataset, each) for each in provenances])
+    is_shared = np.array([_extend_to_groups(dataset, each.match_individuals(names)) for each in provenances])
+    splits = _split_for_models(dataset, is_trained, is_shared, usual_folds, options)
     if splits.assigned.max() < 0 or not all(len(splits.rows(fold)[0]) for fold in range(len(splits))):
         raise InputError("The split leaves no rows for training, or none for validation.")
-    is_scored = (splits.assigned >= 0) | (splits.assigned == TEST)
-    if is_trained[is_scored].any():
-        _raise_weights_leak(int(is_trained[is_scored].sum()), int(is_scored.sum()), "validation and test rows")
-    splits = replace(splits, weights_notes=describe_shared_individuals(is_shared[is_scored]))
+    splits = _choose_initial_models(splits, is_trained, is_shared)
     _log_warnings(splits)
     return splits

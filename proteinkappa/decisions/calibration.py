@@ -4,11 +4,10 @@
 
 # %% auto #0
 __all__ = ['SEGMENT_COUNT', 'MAX_LOGIT', 'fit_calibration_spline', 'compute_boundary_logits', 'convert_boundaries_to_grades',
-           'Calibrator', 'fit_inverse_temperature', 'fit_class_calibrator', 'fit_grade_calibrator',
-           'cross_fit_probabilities']
+           'Calibrator', 'fit_inverse_temperature', 'fit_class_calibrator', 'fit_grade_calibrator']
 
 # %% ../../nbs/api/decisions/calibration.ipynb #39e76d12
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -18,7 +17,6 @@ from numpy.typing import ArrayLike
 
 from ..base.arrays import Array
 from ..base.messages import InputError
-from .bootstrap import encode_groups
 from proteinkappa.decisions.checks import (
     as_grade_scores,
     as_grades,
@@ -27,7 +25,6 @@ from proteinkappa.decisions.checks import (
     as_probabilities,
     check_paired,
 )
-from .estimates import cross_fit
 from .thresholds import to_logits
 
 # %% ../../nbs/api/decisions/calibration.ipynb #7567a05b
@@ -159,14 +156,3 @@ def fit_grade_calibrator(
     indicator = as_grades(grades, n_grades)[:, None] >= allowed[1:]
     splines = _fit_columns(compute_boundary_logits(outputs, allowed), indicator).tolist()
     return Calibrator("ordinal", splines, width, int(n_grades), allowed)
-
-# %% ../../nbs/api/decisions/calibration.ipynb #4d4ad919
-def cross_fit_probabilities(
-    fit: Callable[[Array, Array], Calibrator], outputs: Array, targets: Array, groups: ArrayLike | None = None
-) -> Array:
-    "Each row's probabilities from a calibrator that was fitted on the other four fifths of the groups."
-    if len(targets) == 1:
-        return fit(outputs, targets).predict(outputs)
-    return cross_fit(
-        fit, outputs, targets, groups=groups if encode_groups(groups, len(targets)).any() else None, parts=5
-    )

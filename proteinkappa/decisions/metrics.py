@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['estimate_proportion', 'estimate_class_f1', 'compute_rank_terms', 'compute_auc', 'compute_average_precision',
-           'create_rank_pseudo_rows', 'estimate_ranking_metric', 'ClassMetrics', 'compute_class_metrics',
-           'BoundaryMetrics', 'GradeMetrics', 'compute_grade_metrics']
+           'compute_roc_curves', 'create_rank_pseudo_rows', 'estimate_ranking_metric', 'ClassMetrics',
+           'compute_class_metrics', 'BoundaryMetrics', 'SingleLabelMetrics', 'compute_single_label_metrics',
+           'GradeMetrics', 'compute_grade_metrics']
 
 # %% ../../nbs/api/decisions/metrics.ipynb #88d1b28d
 from collections.abc import Callable
@@ -59,6 +60,20 @@ def compute_average_precision(totals: Array) -> Array:
     return divide_or_zero((positives * precision).sum(-1), positives.sum(-1))
 
 # %% ../../nbs/api/decisions/metrics.ipynb #4ca59b9b
+def compute_roc_curves(outputs: ArrayLike, targets: ArrayLike) -> dict[int, tuple[Array, Array, Array]]:
+    "scikit-learn's `roc_curve` for the index of each class or grade boundary that has both outcomes."
+    from sklearn.metrics import roc_curve  # Importing it takes half a second
+
+    if np.ndim(targets) == 1:
+        outcomes = (grades := as_grades(targets))[:, None] > np.arange(grades.max())
+        scores = np.repeat(as_grade_scores(outputs)[:, None], grades.max(), 1)
+    else:
+        outcomes, scores = as_indicator(targets), as_numbers(outputs, "scores", (2,))
+        check_paired(scores, outcomes)
+    indices = np.flatnonzero(outcomes.any(0) & ~outcomes.all(0)).tolist()
+    return {index: roc_curve(outcomes[:, index], scores[:, index]) for index in indices}
+
+
 def create_rank_pseudo_rows(totals: Array) -> PseudoRows:
     "A misranked positive and negative for the lower limit, and a correctly ranked pair for the upper."
     positives, negatives = (half / half.sum() for half in np.split(totals, 2))
@@ -90,6 +105,7 @@ class ClassMetrics:
     recall: Estimate
     f1: Estimate
     average_precision: Estimate
+    auc: Estimate
 
 # %% ../../nbs/api/decisions/metrics.ipynb #a88e3450
 def compute_class_metrics(
@@ -108,6 +124,7 @@ def compute_class_metrics(
             recall=estimate_proportion(bootstrap, is_predicted, is_positive),
             f1=estimate_class_f1(bootstrap, is_predicted, is_positive),
             average_precision=estimate_ranking_metric(bootstrap, compute_average_precision, column, is_positive),
+            auc=estimate_ranking_metric(bootstrap, compute_auc, column, is_positive),
         )
         for column, is_predicted, is_positive in zip(scores.T, decisions.T.copy(), targets.T.copy(), strict=True)
     ]
@@ -138,11 +155,25 @@ def _compute_boundary_metrics(
 
 # %% ../../nbs/api/decisions/metrics.ipynb #b1af53b4
 @dataclass(frozen=True)
-class GradeMetrics:
+class SingleLabelMetrics:
+    "The metrics of rows that each have one class or grade."
+
+    confusion_matrix: list[list[int]]  # Indexed by the actual class, then the predicted one
+    accuracy: Estimate
+
+
+def compute_single_label_metrics(
+    predicted: Array, actual: Array, class_count: int, *, groups: ArrayLike | None = None, seed: int = 0
+) -> SingleLabelMetrics:
+    "The confusion matrix and the accuracy, for class indices."
+    accuracy = estimate_proportion(Bootstrap(len(actual), groups, seed), predicted == actual)
+    return SingleLabelMetrics(compute_confusion_matrix(predicted, actual, class_count).tolist(), accuracy)
+
+
+@dataclass(frozen=True)
+class GradeMetrics(SingleLabelMetrics):
     "The metrics of a graded set."
 
-    confusion_matrix: list[list[int]]  # Indexed by actual grade, then predicted grade
-    accuracy: Estimate
     within_one_accuracy: Estimate
     boundaries: list[BoundaryMetrics]  # From the lowest up
 
@@ -161,9 +192,10 @@ def compute_grade_metrics(
     check_paired(scores, actual)
     check_paired(predicted, actual)
     bootstrap = Bootstrap(len(actual), groups, seed)
+    exact = compute_single_label_metrics(predicted, actual, n_grades, groups=groups, seed=seed)
     return GradeMetrics(
-        compute_confusion_matrix(predicted, actual, n_grades).tolist(),
-        estimate_proportion(bootstrap, predicted == actual),
+        exact.confusion_matrix,
+        exact.accuracy,
         estimate_proportion(bootstrap, np.abs(predicted - actual) <= 1),
         [_compute_boundary_metrics(bootstrap, scores, predicted, actual, grade) for grade in range(1, n_grades)],
     )

@@ -19,7 +19,12 @@ import pandas as pd
 from ..base.arrays import Array
 from ..base.messages import escape_control_characters
 from ..decisions.estimates import Estimate
-from ..decisions.metrics import compute_class_metrics, compute_grade_metrics
+from proteinkappa.decisions.metrics import (
+    compute_class_metrics,
+    compute_grade_metrics,
+    compute_roc_curves,
+    compute_single_label_metrics,
+)
 from ..decisions.reliability import compute_calibration_error, convert_to_binary_outcomes
 from ..decisions.rules import Rule
 from ..samples.labels import Labels
@@ -37,6 +42,16 @@ class ScoredRows:
     decisions: Array
     probabilities: Array | None = None  # Calibrated; a format 1 predictor has none
     groups: Array | None = None  # The resampling unit of the intervals; rows by default
+    group_names: Array | None = None  # Each row's patient or other group, if the data has groups
+    strata: pd.Series | None = None  # Each row's subgroup
+
+    @property
+    def class_indices(self) -> tuple[Array, Array] | None:
+        "Each row's predicted and actual class or grade, or None unless every row has exactly one."
+        if self.targets.ndim == 1:
+            return self.decisions, self.targets
+        is_single = self.targets.shape[1] > 1 and (self.targets.sum(1) == 1).all()
+        return ((self.decisions + self.outputs).argmax(1), self.targets.argmax(1)) if is_single else None
 
 # %% ../../nbs/api/evaluation/metrics.ipynb #3d4de177
 def _compute_class_rankings(rows: ScoredRows) -> Array:
@@ -74,6 +89,8 @@ def compute_records(rows: ScoredRows) -> dict[str, Any]:
         "classes": compute_class_records(rows),
         **(compute_grade_records(rows) if rows.targets.ndim == 1 else {}),
     }
+    if rows.targets.ndim == 2 and (indices := rows.class_indices):
+        records |= asdict(compute_single_label_metrics(*indices, len(rows.labels.names), groups=rows.groups))
     if rows.probabilities is not None:
         probabilities, outcomes = convert_to_binary_outcomes(rows.probabilities, rows.targets)
         for column, record in enumerate(records.get("boundaries", records["classes"])):
@@ -95,7 +112,9 @@ class Evaluation(ScoredRows):
     score : Estimate
         Macro F1 or quadratic kappa, with its 95% interval.
     metrics, classes, boundaries, confusion_matrix : DataFrame
-        The overall metrics, and those by class. The last two are for grades.
+        The overall metrics, and those by class. The last two are for grades, and the last also for single classes.
+    subgroups, roc_curves : DataFrame
+        The score for each value of `by`, and the points of each boundary's or class's ROC curve.
     ids, targets, outputs, decisions, probabilities : array-like
         One entry per scored row.
     excluded_ids : list of str
@@ -136,10 +155,31 @@ class Evaluation(ScoredRows):
         frame = pd.DataFrame(self.records.get("confusion_matrix"), index=list(names), columns=list(names))
         return frame.rename_axis(index="actual", columns="predicted")
 
+    @cached_property
+    def subgroups(self) -> pd.DataFrame:
+        if self.strata is None:
+            return pd.DataFrame(columns=["rows", "value", "low", "high"])
+        groups = np.arange(len(self.ids)) if self.groups is None else self.groups
+        scores = {
+            value: {"rows": len(rows)}
+            | asdict(self.labels.estimate_metric(self.decisions[rows], self.targets[rows], groups[rows]))
+            for value, rows in self.strata.groupby(self.strata.to_numpy()).indices.items()
+        }
+        return pd.DataFrame.from_dict(scores, "index").rename_axis(self.strata.name)
+
+    @property
+    def roc_curves(self) -> pd.DataFrame:
+        names, curves = self.labels.names[self.targets.ndim == 1 :], compute_roc_curves(self.outputs, self.targets)
+        columns = ["false_positive_rate", "true_positive_rate", "threshold"]
+        rows = [(names[index], *point) for index, curve in curves.items() for point in zip(*curve, strict=True)]
+        return pd.DataFrame(rows, columns=["name", *columns])
+
     def to_dict(self) -> dict[str, Any]:
         "The score and all tables as JSON-compatible data."
         heading = {"task": self.labels.task, "metric": self.labels.metric, "score": asdict(self.score)}
         context = {"rows": len(self.ids), "measured_on": self.measured_on, "notes": list(self.notes)}
+        if self.strata is not None:
+            context["subgroups"] = self.subgroups.rename_axis("name").reset_index().to_dict("records")
         return {**heading, **context, **self.records, "excluded_ids": list(self.excluded_ids)}
 
     def to_json(self) -> str:
@@ -157,6 +197,7 @@ def get_tables(evaluation: Evaluation) -> dict[str, pd.DataFrame]:
         "metrics.csv": evaluation.metrics,
         "metrics-by-class.csv": evaluation.classes,
         "metrics-by-boundary.csv": evaluation.boundaries,
+        "metrics-by-subgroup.csv": evaluation.subgroups.rename_axis("subgroup").reset_index(),
         "confusion-matrix.csv": evaluation.confusion_matrix.reset_index(allow_duplicates=True),
     }
     return {name: table for name, table in tables.items() if not table.empty}

@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['OutOfFoldPredictions', 'load_out_of_fold', 'concatenate_out_of_fold', 'Validation', 'fit_and_score_rule',
-           'create_predictor', 'load_validation', 'find_common_rows']
+           'create_predictor', 'add_group_context', 'load_validation', 'find_common_rows']
 
 # %% ../../nbs/api/evaluation/out_of_fold.ipynb #188c39dd
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,13 @@ from ..base.arrays import Array
 from ..base.files import write_atomically
 from ..base.messages import InputError
 from ..datasets.provenance import Provenance
-from ..decisions.calibration import Calibrator, cross_fit_probabilities
+from ..decisions.calibration import Calibrator
+from ..decisions.estimates import cross_fit_rows
+from ..decisions.mixtures import Mixture, create_features, fit_mixed_model, fit_mixture
+from ..decisions.operating_points import OperatingPoint
+from ..decisions.rules import Rule
 from .metrics import Evaluation
+from ..inference.group_context import GroupContext
 from ..inference.manifest import read_manifest
 from ..inference.member import Member
 from ..inference.predictor import Predictor
@@ -41,6 +46,7 @@ class OutOfFoldPredictions:
     folds: Array
     files: Array  # Each row's file or channel files, as JSON text
     groups: Array | None = None  # Each row's group name, if the data has groups
+    model_outputs: Array | None = None  # Rows x models x outputs, in a blend whose weights are fitted
 
     def take(self, rows: Array) -> "OutOfFoldPredictions":
         "The rows at the indices `rows`."
@@ -80,6 +86,7 @@ class Validation(Evaluation):
 
     held_out: OutOfFoldPredictions
     calibrator: Calibrator
+    mixture: Mixture
 
     @cached_property
     def fold_scores(self) -> list[float]:
@@ -96,22 +103,37 @@ def _describe_rows(held_out: OutOfFoldPredictions) -> str:
 
 
 def fit_and_score_rule(
-    held_out: OutOfFoldPredictions, labels: Labels, method: str | None = None, **options: Any
+    held_out: OutOfFoldPredictions,
+    labels: Labels,
+    method: str | None = None,
+    *,
+    group_context: bool = False,
+    operating_point: OperatingPoint | None = None,
+    **options: Any,  # For `Labels.fit_rule`
 ) -> Validation:
-    "Fit a rule by `method`, and a calibrator, on `held_out`, and evaluate both by cross-fitting."
-    outputs, targets = held_out.outputs, held_out.targets
-    groups = held_out.units if len(np.unique(held_out.units)) > 1 else None  # One group is cross-fitted by rows
+    "Fit a mixture, a rule by `method` and a calibrator on `held_out`, and evaluate them by cross-fitting."
+
+    def fit_rule(outputs: Array, targets: Array) -> Rule:
+        rule = labels.fit_rule(outputs, targets, method, **options)
+        return operating_point.apply(rule, outputs, targets) if operating_point else rule
+
+    model_outputs = held_out.outputs[:, None] if held_out.model_outputs is None else held_out.model_outputs
+    features, targets = create_features(model_outputs, held_out.groups if group_context else None), held_out.targets
+    mixture, predict = fit_mixture(features, targets), partial(cross_fit_rows, targets=targets, groups=held_out.units)
+    is_trivial = len(targets) == 1  # The default rule fits no parameter on one row
     return Validation(
         labels=labels,
-        held_out=held_out,
+        held_out=replace(held_out, outputs=predict(fit_mixture, features[:, :1])),
         ids=held_out.ids.tolist(),
         targets=targets,
-        outputs=outputs,
+        outputs=predict(fit_mixture, features),
         groups=held_out.units,
-        rule=labels.fit_rule(outputs, targets, method, **options),
-        calibrator=labels.fit_calibrator(outputs, targets),
-        decisions=labels.cross_fit(outputs, targets, method, groups, **options),
-        probabilities=cross_fit_probabilities(labels.fit_calibrator, outputs, targets, groups),
+        group_names=held_out.groups,
+        mixture=mixture,
+        rule=fit_rule(mixture.predict(features), targets),
+        calibrator=labels.fit_calibrator(mixture.predict(features), targets),
+        decisions=predict(partial(fit_mixed_model, labels.fit_rule if is_trivial else fit_rule), features, parts=10),
+        probabilities=predict(partial(fit_mixed_model, labels.fit_calibrator), features),
         measured_on=_describe_rows(held_out),
     )
 
@@ -137,12 +159,28 @@ def create_predictor(
         rule_provenance=provenance,
     )
 
+# %% ../../nbs/api/evaluation/out_of_fold.ipynb #c8be922a
+def add_group_context(predictor: Predictor, sources: Sequence[str], method: str | None, **options: Any) -> Predictor:
+    "`predictor`, refitted with the groups of its validation rows, which come from `sources`."
+    single = predictor.validation
+    mixed = fit_and_score_rule(single.held_out, predictor.labels, method, group_context=True, **options)
+    weight, max_size = mixed.mixture.group_weight, int(np.unique(single.held_out.groups, return_counts=True)[1].max())
+    note = f"With `group_context`, the group's mean has weight {weight:.2f}. Single rows score {single.score}."
+    return replace(
+        predictor,
+        **{name: getattr(mixed, name) for name in ("rule", "calibrator", "score")},
+        validation=replace(mixed, notes=[*single.notes, note]),
+        fitted_rule=None,
+        group_context=GroupContext(weight, sources, max_size, single.rule, single.calibrator) if weight else None,
+    )
+
 # %% ../../nbs/api/evaluation/out_of_fold.ipynb #2f21e27d
 def load_validation(directory: Path, summary: Mapping[str, Any]) -> Validation:
     "The validation of the run in `directory`, whose summary is `summary`."
     labels = labels_from_dict(read_manifest(directory / "predictor")["labels"])
     requested = {"rule": summary["rule"]["method"], **summary["settings"], **summary.get("requested_settings", {})}
-    validation = fit_and_score_rule(load_out_of_fold(directory / "held-out.npz"), labels, requested["rule"])
+    held_out, group_context = load_out_of_fold(directory / "held-out.npz"), requested.get("group_context", False)
+    validation = fit_and_score_rule(held_out, labels, requested["rule"], group_context=group_context)
     return replace(validation, measured_on=summary["measured_on"], notes=summary["notes"])
 
 # %% ../../nbs/api/evaluation/out_of_fold.ipynb #da4f7064

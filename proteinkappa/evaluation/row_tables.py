@@ -26,7 +26,7 @@ def tabulate_out_of_fold(validation: Validation, header: Sequence[str]) -> pd.Da
         (header[0], validation.ids),
         ("fold", held_out.folds),
         (label_name, labels.cells(held_out.targets)),
-        *get_score_columns(labels, held_out.outputs),
+        *get_score_columns(labels, validation.outputs),
         ("group", held_out.units if held_out.groups is None else held_out.groups),
         ("predicted", labels.cells(validation.decisions)),
     )

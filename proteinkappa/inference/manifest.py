@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'MANIFEST', 'WEIGHTS_PATTERN', 'add_checksum', 'upgrade_manifest', 'check_manifest', 'read_manifest',
-           'find_predictor_directory', 'read_preprocessing', 'read_initial_member']
+           'find_predictor_directory', 'read_preprocessing']
 
 # %% ../../nbs/api/inference/manifest.ipynb #b476d1e7
 import hashlib
@@ -43,8 +43,8 @@ def upgrade_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
         return {"digests": saved[key]} if saved.get(key) else None
 
     members = [{"provenance": wrap_digests(each, "training_digests"), **each} for each in manifest["members"]]
-    added = {"calibrator": None, "file_pattern": None, "rule_provenance": wrap_digests(manifest, "validation_digests")}
-    return {**added, **manifest, "members": members}
+    added = dict.fromkeys(["calibrator", "file_pattern", "group_context"])
+    return {**added, "rule_provenance": wrap_digests(manifest, "validation_digests"), **manifest, "members": members}
 
 # %% ../../nbs/api/inference/manifest.ipynb #8c601137
 def check_manifest(manifest: Any, path: PathLike) -> dict[str, Any]:
@@ -78,14 +78,3 @@ def read_preprocessing(saved: Mapping[str, Any]) -> tuple[ImageSpec, Normalisati
         for key in ("images", "normalisation")
     ]
     return ImageSpec(**fields[0]), Normalisation(**fields[1])
-
-# %% ../../nbs/api/inference/manifest.ipynb #1dacc102
-def read_initial_member(directory: Path) -> tuple[dict[str, Any], list[str]]:
-    "The manifest entry of a predictor's only member, and its class names."
-    manifest = read_manifest(directory)
-    if len(manifest["members"]) > 1:
-        raise InputError(
-            f"`weights` ({directory}) is an ensemble of {len(manifest['members'])} models. "
-            "Together they trained on every fold, so validating would leak. Continue from a run with one split."
-        )
-    return manifest["members"][0], manifest["labels"]["names"]

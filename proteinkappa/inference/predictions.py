@@ -53,6 +53,8 @@ class Predictions:
     calibrator: Calibrator | None = None
     outlier_scores: Array | None = None  # Above 1 is out of distribution
     unreadable: Mapping[int, str] = field(default_factory=dict)  # The cause for each row that was skipped
+    groups: Array | None = None  # Each row's group number, if `outputs` are mixed with their group's mean
+    single_outputs: Array | None = None  # `outputs` before that
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Option', 'get_declared_options', 'select_options', 'apply_defaults', 'UnknownOptionError', 'format_type',
            'check_options', 'get_recipe_option_names', 'format_parameters', 'accepts_options', 'parse_names',
-           'parse_numbers', 'parse_size', 'parse_name_or_mapping']
+           'parse_numbers', 'parse_name_or_numbers', 'parse_size', 'parse_name_or_mapping']
 
 # %% ../../nbs/api/options/declarations.ipynb #c4adf85d
 import inspect
@@ -179,6 +179,11 @@ def parse_names(text: str) -> list[str]:
 def parse_numbers(text: str) -> tuple[float, ...]:
     "Comma-separated numbers."
     return tuple(map(float, text.split(",")))
+
+
+def parse_name_or_numbers(text: str) -> str | tuple[float, ...]:
+    "A name such as `auto`, or comma-separated numbers."
+    return text if text.isalpha() else parse_numbers(text)
 
 
 def parse_size(text: str) -> int | tuple[int, ...]:

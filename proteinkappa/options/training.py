@@ -186,6 +186,9 @@ class RecipeOptions(BatchOptions, ModelOptions, OptimisationOptions, total=False
         TTAName | None, Option("the default of `tta`, less the flips that do not train", python_only=True)
     ]
     rule: Annotated[str | None, Option("the decision rule: a method of fit_thresholds or fit_cutpoints")]
+    group_context: Annotated[
+        bool, Option("mix each row's score with its group's mean, by a weight that is 0 where it does not help", False)
+    ]
     all_rules: Annotated[bool, Option("for multilabel data: also write a submission for each reference rule", False)]
     shares: Annotated[
         Sequence[float] | None, Option("each class's expected test prevalence, for `all_rules`", parse=parse_numbers)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_PANEL_COUNT', 'plot_score_histograms', 'plot_f1_curves', 'plot_shares', 'plot_confusion', 'plot_grade_scores',
-           'plot_reliability', 'save_figure', 'plot_history']
+           'plot_roc', 'plot_reliability', 'save_figure', 'plot_history']
 
 # %% ../../nbs/api/reports/plots.ipynb #d6c8f001
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 
 from ..base.files import PathLike, write_atomically
 from ..decisions.checks import as_grade_scores, as_grades, as_indicator, as_probabilities
+from ..decisions.metrics import compute_roc_curves
 from proteinkappa.decisions.reliability import (
     compute_calibration_error,
     compute_reliability_curve,
@@ -240,6 +241,39 @@ def plot_grade_scores(scores: ArrayLike, grades: ArrayLike, rule: Rule, names: S
     return figure
 
 # %% ../../nbs/api/reports/plots.ipynb #3564f28b
+def plot_roc(scores: ArrayLike, targets: ArrayLike, names: Sequence[str] | None = None) -> Figure:
+    """Plot the ROC curve of each class or grade boundary.
+
+    Parameters
+    ----------
+    scores : array-like of shape (rows, classes) or (rows,)
+        Each class's scores, or one score per row for grades.
+    targets : array-like of shape (rows, classes) or (rows,)
+        The true labels as 0 and 1, or the true grades.
+    names : sequence of str, optional
+        The name of each class or grade; by default its index.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The first 32 curves, with each one's AUC in the legend.
+
+    Examples
+    --------
+    >>> pk.plot_roc(scores, grades)
+    """
+    curves, is_ordinal = compute_roc_curves(scores, targets), np.ndim(targets) == 1
+    labels = _format_names(names, max(curves, default=0) + 2)[is_ordinal:]
+    figure = create_figure(6.4, 4.2)
+    axis = figure.add_subplot(xlabel="1 - specificity", ylabel="sensitivity", aspect="equal")
+    axis.plot([0, 1], [0, 1], "--", color="grey", linewidth=1, label="chance")
+    for index, (false_rates, true_rates, _) in list(curves.items())[:MAX_PANEL_COUNT]:
+        label = f"{'≥ ' * is_ordinal}{labels[index][:30]}: AUC {np.trapezoid(true_rates, false_rates):.3f}"
+        axis.plot(false_rates, true_rates, ("-", "--", "-.", ":")[index // 10 % 4], linewidth=1, label=label)
+    axis.legend(fontsize=8 if len(curves) < 16 else 5, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
 def plot_reliability(probabilities: ArrayLike, targets: ArrayLike, names: Sequence[str] | None = None) -> Figure:
     """Plot a reliability diagram, by class or by grade boundary.
 

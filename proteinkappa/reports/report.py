@@ -19,7 +19,7 @@ from ..evaluation.metrics import Evaluation, format_table, get_tables
 from ..evaluation.out_of_fold import Validation
 from ..evaluation.row_tables import tabulate_label_issues
 from ..inference.predictor import Predictor
-from .evaluation_files import ignore_missing_glyphs, plot_evaluation
+from .evaluation_files import CAPTIONS, ignore_missing_glyphs, plot_evaluation
 from .page import Block, Details, Paragraph, render_page
 from .pictures import plot_label_issues, plot_worst_errors
 from .plots import plot_history
@@ -69,8 +69,9 @@ def _format_tables(evaluation: Evaluation) -> Iterator[Block]:
     if "metrics-by-boundary.csv" in tables:
         yield "Each boundary asks whether a row has this grade or a higher one."
         yield format_table(tables["metrics-by-boundary.csv"])
+    if "confusion-matrix.csv" in tables:
         yield format_table(tables["metrics.csv"])
-        yield "The confusion matrix, with a column for each predicted grade:"
+        yield "The confusion matrix, with a column for each predicted label:"
         yield tables["confusion-matrix.csv"]
 
 
@@ -85,20 +86,10 @@ def create_test_section(report: Report) -> Iterator[Block]:
         yield from _format_tables(report.test)
 
 # %% ../../nbs/api/reports/report.ipynb #33f29c07
-_CAPTIONS = {
-    "scores-and-thresholds": "The scores of each class's negatives and positives, with its threshold:",
-    "f1-by-threshold": "F1 as a function of the threshold:",
-    "prevalence": "The predicted and true prevalence of each class:",
-    "scores-and-cutpoints": "The scores of each grade, with the cut-points:",
-    "confusion-matrix": "The confusion matrix:",
-    "reliability": "The reliability diagram of the cross-fitted probabilities. ECE is the expected calibration error.",
-}
-
-
 @register_section("Decisions and calibration")
 def create_decisions_section(report: Report) -> Iterator[Block]:
     for name, figure in plot_evaluation(report.validation).items():
-        yield from (_CAPTIONS[name], figure)
+        yield from (CAPTIONS[name], figure)
 
 
 @register_section("Training")

@@ -28,6 +28,7 @@ from ..evaluation.diagnostics import check_not_diverged
 from proteinkappa.evaluation.out_of_fold import (
     OutOfFoldPredictions,
     Validation,
+    add_group_context,
     concatenate_out_of_fold,
     create_predictor,
     fit_and_score_rule,
@@ -35,14 +36,14 @@ from proteinkappa.evaluation.out_of_fold import (
 from ..evaluation.run import EPOCH_SELECTION_NOTE, Run, is_run
 from ..inference.manifest import find_predictor_directory
 from ..inference.predictions import Predictions
-from ..inference.predictor import Predictor, create_predictions
+from ..inference.predictor import Predictor, create_predictions, find_prediction_groups
 from .fold_job import FoldJob
 from .fold_training import FoldResult, load_fold
 from .recipes import Recipe
 from .results import RunResults, replace_submission, write_results
 from .run_directory import compute_test_fingerprint
 from ..samples.labels import Labels
-from ..samples.unlabelled import Unlabelled
+from ..samples.unlabelled import Unlabelled, as_unlabelled
 from ..training.distributed import predict_across_ranks, run_on_rank_zero, share_directory
 from ..training.history import find_best_epoch
 
@@ -83,21 +84,22 @@ def align_models(models: Mapping[str, FoldResult], labels: Labels) -> tuple[list
     return [_align_model(model, references, labels) for model in kept] if len(kept) > 1 else kept, notes
 
 # %% ../../nbs/api/runs/aggregation.ipynb #fccaebfe
-def _create_run_predictor(models: Sequence[FoldResult], splits: Splits, rule: str | None) -> Predictor:
+def _create_run_predictor(models: Sequence[FoldResult], splits: Splits, recipe: Recipe) -> Predictor:
     samples = splits.dataset.samples
     held_out = concatenate_out_of_fold([model.out_of_fold for model in models if model.out_of_fold])
     rows = pd.Index(samples.ids).get_indexer(held_out.ids.tolist())
     held_out, rows = held_out.take(np.argsort(rows)), np.sort(rows)
     groups = None if samples.groups is None else samples.groups[rows].astype(str)
-    validation = fit_and_score_rule(replace(held_out, groups=groups), samples.labels, rule)
+    validation = fit_and_score_rule(replace(held_out, groups=groups), samples.labels, recipe.rule)
     members = [model.member for model in [each for each in models if not each.out_of_fold] or models]
     provenance = create_provenance(splits.dataset.decoded.records[rows])
-    return create_predictor(members, validation, samples.layout, samples.submission_header, provenance)
+    predictor = create_predictor(members, validation, samples.layout, samples.submission_header, provenance)
+    return add_group_context(predictor, samples.group_sources, recipe.rule) if recipe.group_context else predictor
 
 # %% ../../nbs/api/runs/aggregation.ipynb #a9b649f6
 def _predict_images(predictor: Predictor, dataset: ImageDataset, device: Any, images: Unlabelled) -> Predictions:
     outputs = predict_across_ranks(predictor.members, images, device, store=dataset.store, check_scale=False)
-    return create_predictions(predictor, images, outputs)
+    return create_predictions(predictor, images, outputs, find_prediction_groups(predictor, images))
 
 
 def _predict_test_images(
@@ -109,10 +111,17 @@ def _predict_test_images(
     if not len(rows):
         return unlabelled, None
     samples = dataset.samples.take(rows)
-    labelled = predict(Unlabelled(samples.ids, samples.files))
+    labelled = predict(as_unlabelled(samples, samples.layout))
     files = np.array([json.dumps(each) for each in samples.files], dtype=bytes)
-    targets, units = samples.targets.round().astype(np.int8), dataset.group_ids[rows]
-    part = OutOfFoldPredictions(np.array(samples.ids), labelled.outputs, targets, units, np.zeros_like(rows), files)
+    part = OutOfFoldPredictions(
+        ids=np.array(samples.ids),
+        outputs=np.asarray(labelled.single_outputs),
+        targets=samples.targets.round().astype(np.int8),
+        units=dataset.group_ids[rows],
+        folds=np.zeros_like(rows),
+        files=files,
+        groups=None if samples.groups is None else samples.groups.astype(str),
+    )
     return unlabelled or labelled, part
 
 # %% ../../nbs/api/runs/aggregation.ipynb #54d38441
@@ -184,7 +193,7 @@ def finish_run(directory: Path, jobs: Sequence[FoldJob], settings: Mapping[str, 
         jobs = [replace(job, directory=work / job.directory.name) for job in jobs]
         loaded, complete_count = _load_models(jobs), sum(job.complete for job in jobs)
     models, collapse_notes = align_models(loaded, samples.labels)
-    predictor = _create_run_predictor(models, splits, recipe.rule)
+    predictor = _create_run_predictor(models, splits, recipe)
     validation, (test, test_part) = predictor.validation, _predict_test_images(predictor, splits, device)
     prevalences = samples.targets[splits.assigned != TEST].mean(0)
     rules = fit_reference_rules(validation, test.scores, prevalences, recipe) if test and recipe.all_rules else {}

@@ -6,23 +6,27 @@
 __all__ = ['EvaluateFunctionOptions', 'evaluate_predictor']
 
 # %% ../../nbs/api/runs/evaluation.ipynb #964760a2
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
+
+import pandas as pd
 
 from ..base.files import PathLike
 from ..base.messages import InputError
 from ..evaluation.metrics import Evaluation
 from ..evaluation.run import Run
-from ..evaluation.scoring import UNKNOWN_RULE_NOTE, evaluate_samples
+from ..evaluation.scoring import UNKNOWN_RULE_NOTE, evaluate_unseen_rows, load_labelled, predict_unseen_rows
+from ..evaluation.subgroups import add_subgroups, merge_groups
 from ..inference.predictor import Predictor
 from ..options.commands import EvaluateOptions, InferenceOptions
 from ..options.data import DataOptions
 from ..options.declarations import accepts_options, select_options
 from ..options.training import CustomCodeOptions
 from .run_directory import check_outside_data
-from ..samples.loading import load_samples_like
-from ..samples.sample_table import Samples
+from ..samples.names import strip_image_suffix
+from ..samples.tables import Table, read_table
 
 # %% ../../nbs/api/runs/evaluation.ipynb #8692e212
 def _get_validation(predictor: Predictor | PathLike) -> Evaluation:
@@ -40,13 +44,32 @@ def _get_validation(predictor: Predictor | PathLike) -> Evaluation:
     return replace(rows, rule=rule, decisions=rule.predict(rows.outputs), measured_on=measured_on, notes=notes)
 
 
-def _load_labelled(data: Any, predictor: Predictor, options: DataOptions) -> Samples:
-    samples, labels = load_samples_like(data, predictor.labels, predictor.layout, **options), predictor.labels
-    if samples.labels.task != labels.task:
-        raise InputError(f"The data is read as {samples.labels.task}, but the predictor is {labels.task}.")
-    if samples.labels.names != labels.names:
-        raise InputError(f"The data has the labels {samples.labels.names}, but the predictor has {labels.names}.")
-    return samples
+def _read_column(table: Table, name: str, ids: Sequence[str]) -> pd.Series:
+    keys = set(map(strip_image_suffix, ids))
+    id_cells = max(
+        (cells for _, cells in table.frame.items()), key=lambda cells: len(keys & {*map(strip_image_suffix, cells)})
+    )
+    return table.column(name).set_axis(id_cells)
+
+
+def _evaluate_validation_rows(predictor: Predictor | PathLike, options: EvaluateOptions) -> tuple[Evaluation, Any]:
+    given, by = select_options(options, DataOptions) | select_options(options, InferenceOptions), options.get("by")
+    table = given.pop("table", None) if isinstance(by, str) else None
+    if names := [name for name, value in given.items() if value is not None]:
+        raise InputError(f"Without data, the saved validation outputs are scored, so {names} cannot apply.")
+    if isinstance(by, str) and table is None:
+        raise InputError(f"Without data, `by` needs a `table` (--table) with the ids and the column {by!r}.")
+    evaluation = _get_validation(predictor)
+    return evaluation, _read_column(read_table(table), by, evaluation.ids) if isinstance(by, str) else by
+
+
+def _evaluate_data(predictor: Predictor, data: Any, options: EvaluateOptions) -> tuple[Evaluation, Any]:
+    samples, by = load_labelled(data, predictor, options), options.get("by")
+    if (out := options.get("out")) is not None:
+        check_outside_data(Path(out), samples)
+    values = Table(samples.columns, "the label table").column(by).set_axis(samples.ids) if isinstance(by, str) else by
+    evaluation = evaluate_unseen_rows(predictor, predict_unseen_rows(predictor, samples, options))
+    return replace(evaluation, labels=samples.labels) if options.get("class_names") else evaluation, values
 
 # %% ../../nbs/api/runs/evaluation.ipynb #fcfb1141
 class EvaluateFunctionOptions(EvaluateOptions, CustomCodeOptions, total=False):
@@ -70,7 +93,7 @@ def evaluate_predictor(
     Returns
     -------
     Evaluation
-        Its `score` is an `Estimate`; `metrics`, `classes`, `boundaries` and `confusion_matrix` are tables.
+        Its `score` is an `Estimate`; `metrics`, `classes`, `boundaries`, `subgroups` and `confusion_matrix` are tables.
 
     Examples
     --------
@@ -83,19 +106,17 @@ def evaluate_predictor(
 
         check_evaluation_replaceable(Path(out), overwrite=overwrite)
     if data is None:
-        given = select_options(options, DataOptions) | select_options(options, InferenceOptions)
-        if names := [name for name, value in given.items() if value is not None]:
-            raise InputError(f"Without data, the saved validation outputs are scored, so {names} cannot apply.")
-        evaluation = _get_validation(predictor)
+        evaluation, values = _evaluate_validation_rows(predictor, options)
     else:
         code = select_options(options, CustomCodeOptions)
         loaded = predictor if isinstance(predictor, Predictor) else Run(predictor, **code).predictor
-        samples = _load_labelled(data, loaded, select_options(options, DataOptions))
-        if out is not None:
-            check_outside_data(Path(out), samples)
-        evaluation = evaluate_samples(loaded, samples, **options)
-        if options.get("class_names"):
-            evaluation = replace(evaluation, labels=samples.labels)
+        evaluation, values = _evaluate_data(loaded, data, options)
+    if values is not None:
+        if not hasattr(values, "items"):
+            raise InputError(f"`by` must be a column name, or a dict or Series by id, not a {type(values).__name__}.")
+        evaluation = add_subgroups(evaluation, values)
+    if options.get("per_group"):
+        evaluation = merge_groups(evaluation)
     if out is not None:
         write_evaluation(evaluation, Path(out), overwrite=overwrite)
     return evaluation

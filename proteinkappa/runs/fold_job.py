@@ -27,7 +27,7 @@ from ..loaders.dataloaders import create_datablock, create_rows
 from ..options.declarations import select_options
 from ..options.training import LearnerOptions
 from .recipes import Recipe
-from ..training.initial_weights import check_validation_is_unseen
+from ..training.initial_weights import find_unseen_model, list_trained_weights
 from ..training.learners import create_learner, run_sample_batch
 from ..training.model_provenance import get_provenance
 from ..training.overflow import OverflowGuard
@@ -85,7 +85,7 @@ def _call_learner_factory(factory: Any, dls: Any, job: FoldJob) -> Learner:
     if job.fold is None:
         learn.remove_cb(TrackerCallback)
     else:
-        check_validation_is_unseen(dls, get_provenance(learn.model), "The model from `learner_factory`")
+        find_unseen_model(dls, [get_provenance(learn.model)], "The model from `learner_factory`")
     if isinstance(learn, TunedLearner):  # It starts unfrozen, unlike `vision_learner`'s, so the user asked for this
         frozen = [parameter for parameter in learn.model.parameters() if not parameter.requires_grad]
         learn.add_cb(Callback(before_epoch=partial(_keep_frozen, frozen)))
@@ -106,7 +106,10 @@ def create_fold_learner(job: FoldJob, device: torch.device) -> Learner:
     if factory := job.custom.get("learner_factory"):
         learn = _call_learner_factory(factory, dls, job)
     else:
-        learn = create_learner(dls, recipe.arch, loss_func=recipe.loss, **select_options(vars(recipe), LearnerOptions))
+        options = select_options(vars(recipe), LearnerOptions)
+        if models := list_trained_weights(recipe.weights, recipe.arch):
+            options["weights"] = models[job.splits.initial_models[job.fold or 0]]
+        learn = create_learner(dls, recipe.arch, loss_func=recipe.loss, **options)
     if job.custom or recipe.rule == "argmax":
         head = get_task(dls).infer_head(
             tuple(run_sample_batch(learn.model, dls.valid.new(bs=2).one_batch()[0]).shape[1:])

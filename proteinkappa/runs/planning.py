@@ -12,15 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from ..base.files import PathLike
 from ..base.messages import InputError, check_choice, log
 from ..datasets.dataset import ImageDataset, load_dataset, load_training_samples
 from ..datasets.image_specs import probe_examples
-from ..datasets.splits import Splits, get_default_fold_count, make_splits
+from ..datasets.provenance import Provenance, create_provenance
+from ..datasets.splits import Splits, make_splits
+from ..evaluation.out_of_fold import load_out_of_fold
+from ..evaluation.run import Run, is_run
 from ..images.kinds import is_single_object
 from ..images.reading import get_shape
-from ..inference.manifest import find_predictor_directory
+from ..inference.manifest import find_predictor_directory, read_manifest
 from ..inference.submission import get_answer_columns
 from ..options.data import UnlabelledOptions
 from ..options.datasets import DatasetOptions, SplitOptions
@@ -31,7 +34,6 @@ from .run_directory import check_outside_data, compute_fingerprint
 from ..samples.labels import Labels
 from ..samples.loading import Data
 from ..samples.sample_table import Samples
-from ..samples.tables import read_table
 from ..samples.unlabelled import find_test_set
 
 # %% ../../nbs/api/runs/planning.ipynb #b79174b0
@@ -56,10 +58,16 @@ def resolve_recipe(samples: Samples, options: TrainOptions) -> Recipe:
         )
     labels, kind, resolved = samples.labels, samples.image_kind, apply_defaults(options, TrainOptions)
     changes = select_options(options, RecipeOptions) | {"image_kind": kind, "epochs": resolved["epochs"]}
+    if "arch" not in options and isinstance(resolved["recipe"], str) and (weights := options.get("weights")):
+        directory = find_predictor_directory(weights)
+        model = directory and read_manifest(directory)["members"][0]["model"]
+        changes |= {"arch": model["arch"]} if model else {}
     recipe = choose_recipe(
         resolved["recipe"], labels.task, labels.titles, has_fields=_has_large_fields(samples, options), **changes
     )
     check_choice("rule", recipe.rule or labels.methods[0], labels.methods)
+    if recipe.group_context and samples.groups is None:
+        raise InputError("`group_context` needs groups, and none were found. Name their column with `group` (--group).")
     if recipe.shares and (len(recipe.shares) != len(labels.names) or not recipe.all_rules):
         raise InputError(
             f"`shares` needs `all_rules` (--all-rules), and one number for each of the {len(labels.names)} classes."
@@ -84,30 +92,31 @@ def check_training_options(recipe: Recipe, labels: Labels, options: TrainOptions
             TASKS[labels.task](labels).resolve_loss(loss, head)
 
 # %% ../../nbs/api/runs/planning.ipynb #41c48f8f
-def _get_weights_constraints(samples: Samples, weights: PathLike | None, split: SplitOptions) -> dict[str, Any]:
-    from proteinkappa.training.initial_weights import read_trained_weights
-
-    trained = read_trained_weights(weights) if weights else None
-    if trained and trained.provenance:
-        return {"provenance": trained.provenance}
-    if not weights or not (directory := find_predictor_directory(weights)):
-        return {}
-    if not (path := directory.parent / "oof.csv").is_file():
+def _infer_provenances(dataset: ImageDataset, directory: Path, model_count: int) -> list[Provenance]:
+    if not is_run(directory.parent):
         log.warning(
-            "%s has format 1, which does not list its training images. Scores on those would be too high.", weights
+            "%s has format 1, which does not list its training images. Scores on those would be too high.", directory
         )
-        return {}
-    valid_ids = sorted(set(read_table(path).frame.iloc[:, 0]) & set(samples.ids))
-    if valid_ids and split.get("folds"):
-        raise InputError(f"`weights` ({weights}) was trained on these rows, so `folds` would leak.")
-    return {"valid_ids": valid_ids} if valid_ids and split.get("valid_ids") is None else {}
+        return []
+    held_out, settings = load_out_of_fold(directory.parent / "held-out.npz"), Run(directory.parent).summary["settings"]
+    folds, ids = np.unique(held_out.folds), pd.Index(dataset.labelled.ids)
+    if not ids.isin(held_out.ids).any():
+        return []
+    has_fold_models = not settings.get("refit") and (len(folds) == 1 or len(folds) == model_count)
+    valid_ids: list[Any] = [
+        held_out.ids[held_out.folds == fold] if has_fold_models else [] for fold in folds[:model_count]
+    ]
+    return [create_provenance(dataset.decoded.records[: len(ids)][~ids.isin(each)]) for each in valid_ids]
 
 
 def _choose_splits(dataset: ImageDataset, recipe: Recipe, split: SplitOptions) -> Splits:
-    settings: Any = split | _get_weights_constraints(dataset.samples, recipe.weights, split)
-    if recipe.usual_folds and all(settings.get(name) is None for name in ("folds", "valid_share", "valid_ids")):
-        settings["folds"] = get_default_fold_count(dataset, recipe.usual_folds)
-    return make_splits(dataset, **settings)
+    from proteinkappa.training.initial_weights import list_trained_weights
+
+    models = list_trained_weights(recipe.weights, recipe.arch)
+    provenances = [each.provenance or Provenance() for each in models]
+    if not all(each.provenance for each in models) and (directory := find_predictor_directory(recipe.weights)):
+        provenances = _infer_provenances(dataset, directory, len(models))
+    return make_splits(dataset, provenances=provenances, usual_folds=recipe.usual_folds, **split)
 
 # %% ../../nbs/api/runs/planning.ipynb #ab316d26
 def choose_refit(splits: Splits, options: TrainOptions) -> bool:

@@ -8,7 +8,7 @@ __all__ = ['RunResults', 'summarise_validation', 'evaluate_test_part', 'create_t
 # %% ../../nbs/api/runs/results.ipynb #595d6861
 import platform
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,11 +24,11 @@ from ..evaluation.diagnostics import describe_chance_level
 from ..evaluation.metrics import Evaluation, get_tables
 from ..evaluation.out_of_fold import OutOfFoldPredictions, Validation
 from ..evaluation.row_tables import tabulate_label_issues, tabulate_out_of_fold
-from ..evaluation.run import RUN_FORMAT, SUMMARY, Run
+from ..evaluation.run import RUN_FORMAT, SINGLE_SCORES, SUMMARY, Run
 from ..evaluation.scoring import evaluate_outputs
 from ..inference.predictions import Predictions
 from ..inference.predictor import Predictor
-from ..inference.submission import write_frame
+from ..inference.submission import create_frame, write_frame
 from ..reports.report import Report, render_report
 from .run_directory import check_results_replaceable, list_replaced_files
 from ..samples.sample_table import Samples, write_sample_table
@@ -75,7 +75,7 @@ def summarise_validation(validation: Validation) -> dict[str, Any]:
 def evaluate_test_part(predictor: Predictor, part: OutOfFoldPredictions) -> Evaluation:
     "Score the outputs of `predictor` on the labelled test rows `part`."
     measured_on = f"Measured once on {len(part.ids):,} test rows, with the saved predictor."
-    rows = {"ids": part.ids.tolist(), "targets": part.targets, "groups": part.units}
+    rows = {"ids": part.ids.tolist(), "targets": part.targets, "groups": part.units, "group_names": part.groups}
     return evaluate_outputs(predictor, part.outputs, measured_on=measured_on, **rows)
 
 
@@ -86,7 +86,11 @@ def _summarise(results: RunResults, test: Evaluation | None, files: list[str]) -
         **summarise_validation(results.validation),
         "test": test and test.to_dict(),
         **results.facts,
-        "notes": list(dict.fromkeys([*describe_chance_level(results.validation), *results.facts["notes"]])),
+        "notes": list(
+            dict.fromkeys(
+                [*describe_chance_level(results.validation), *results.validation.notes, *results.facts["notes"]]
+            )
+        ),
         "versions": {"proteinkappa": __version__, "python": platform.python_version(), **libraries},
         "files": files,
     }
@@ -94,6 +98,9 @@ def _summarise(results: RunResults, test: Evaluation | None, files: list[str]) -
 # %% ../../nbs/api/runs/results.ipynb #957eb929
 def _create_submission_tables(test: Predictions, other_rules: Mapping[str, Rule]) -> dict[str, pd.DataFrame]:
     others = {f"submission-{name}.csv": test.with_rule(rule).to_submission() for name, rule in other_rules.items()}
+    if test.groups is not None:  # A blend has its own group context, so it starts from these
+        single = replace(test, outputs=np.asarray(test.single_outputs)).to_scores()
+        others[SINGLE_SCORES] = create_frame(*single.items(), ("group", test.groups))
     return {"test-scores.csv": test.to_scores(), "submission.csv": test.to_submission(), **others}
 
 

@@ -252,9 +252,30 @@ def _check_integer_grades(table: Table, cells: pd.Series, keys: pd.Series) -> No
     table.raise_for_rows(cells, keys.isin(codes), f"{cause} {_EXCLUSION_ADVICE}")
 
 
+def _find_mean_grades(cells: pd.Series) -> dict[str, float]:
+    "Return the value of each of `cells` that is a number between two integers, such as 1.5 or 1,5."
+    numbers = {
+        cell: float(cell.replace(",", ".")) for cell in cells.unique() if re.fullmatch(r"-?\d{0,9}[.,]\d+", cell)
+    }
+    return {cell: number for cell, number in numbers.items() if number % 1}
+
+
 def parse_grades(table: Table, column: str, order: Sequence[object] | None = None) -> tuple[Grades, Array]:
-    "Return the scale, and each row's index on it."
+    "Return the scale, and each row's index on it. The mean of several readers' grades has a fractional index."
     cells = table.column(column)
+    means = _find_mean_grades(cells) if all(is_integer(str(name)) for name in order or ()) else {}
+    grades, indices = _parse_whole_grades(
+        table, cells.replace({cell: str(round(mean)) for cell, mean in means.items()}), order
+    )
+    if not means:
+        return grades, indices
+    numbers, values = np.array(grades.names, float), cells.map(means).to_numpy(float)
+    between = np.interp(values, np.sort(numbers), np.argsort(numbers))
+    is_tie = np.rint(between) != indices  # A half is rounded to the even grade, whose index may be odd
+    return grades, np.where(np.isnan(values), indices, between + 1e-6 * is_tie * (indices - between))
+
+
+def _parse_whole_grades(table: Table, cells: pd.Series, order: Sequence[object] | None) -> tuple[Grades, Array]:
     keys = cells.map({cell: normalise_label(cell) for cell in cells.unique()})
     if (order := order or sort_numbered_names(cells.unique())) is None:
         _check_integer_grades(table, cells, keys)
@@ -392,13 +413,14 @@ def has_label_lists(cells: pd.Series) -> bool:
 # %% ../../nbs/api/samples/label_parsing.ipynb #6a8ad5f3
 def infer_task(table_name: str, cells: pd.Series, image_kind: str, *, is_colour: bool = True) -> str:
     "Return the task for `cells`, which hold one label each. `is_colour` tells whether the images are."
+    cells = cells.replace(means := {cell: str(round(mean)) for cell, mean in _find_mean_grades(cells).items()})
     values = sorted({normalise_label(cell): cell for cell in cells.unique() if cell}.values(), key=get_natural_sort_key)
     words = set(split_words(str(cells.name)))
     if cells.isin(list(filter(is_integer, cells.unique()))).sum() > cells.ne("").sum() / 2:
         is_graded = image_kind in ("fundus", "radiograph") or words == {"diagnosis"}
         max_count = 10 if is_graded and not words & _CLASS_WORDS else 2
         is_ordinal = words & _GRADE_WORDS or (image_kind != "microscopy" and sum(map(is_integer, values)) <= max_count)
-        if is_ordinal or image_kind == "microscopy":
+        if is_ordinal or (image_kind == "microscopy" and not means):
             return "ordinal" if is_ordinal else "multilabel"
     else:
         words |= {word for value in values for word in split_words(value) if image_kind != "microscopy"}

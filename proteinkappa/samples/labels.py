@@ -9,7 +9,6 @@ __all__ = ['MIN_ROWS_TO_FIT', 'Labels', 'MultiLabels', 'Grades', 'labels_from_di
 import re
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,7 +18,7 @@ from ..decisions.calibration import Calibrator, fit_class_calibrator, fit_grade_
 from ..decisions.checks import as_grade_scores
 from ..decisions.cutpoints import CUTPOINT_METHODS, fit_cutpoints
 from ..decisions.differences import estimate_f1_difference, estimate_kappa_difference
-from ..decisions.estimates import Estimate, cross_fit, estimate_f1, estimate_kappa
+from ..decisions.estimates import Estimate, estimate_f1, estimate_kappa
 from ..decisions.rules import Rule
 from ..decisions.scores import kappa, macro_f1
 from ..decisions.thresholds import THRESHOLD_METHODS, fit_thresholds
@@ -85,14 +84,6 @@ class Labels(ABC):
     @abstractmethod
     def fit_calibrator(self, outputs: Array, targets: Array) -> Calibrator:
         "Fit a map from outputs to calibrated probabilities."
-
-    def cross_fit(
-        self, outputs: Array, targets: Array, method: str | None = None, groups: Array | None = None, **options: Any
-    ) -> Array:
-        "Each row's decision under a rule that was fitted on other rows."
-        if len(targets) == 1:  # The default rule fits no parameter on one row
-            return self.fit_rule(outputs, targets).predict(outputs)
-        return cross_fit(partial(self.fit_rule, method=method, **options), outputs, targets, groups=groups)
 
     def to_dict(self) -> dict[str, Any]:
         "The labels as JSON-compatible data."

@@ -266,6 +266,8 @@ def _create_samples(rows: _Rows, *, can_ask: bool) -> Samples:
         folds=marks.to_numpy(str) if marks.nunique() > 1 else None,
         group_column=grouping.name if grouping and grouping.kind == "column" else None,
         group_description=f"{len(grouping.sizes):,} groups by {grouping.source}" if grouping else "",
+        group_sources=tuple(each.name for each in used),
+        columns=rows.table.frame,
         are_groups_inferred=grouping is not None and options["group"] is None,
         file_pattern=joined.layout.file_pattern,
         z_projection=options["z_projection"],
@@ -311,6 +313,7 @@ def _load_sample_table(table: Table, joined: JoinedRows, metadata: dict[str, Any
         is_image_kind_inferred=not options["image_kind"] and metadata.get("is_image_kind_inferred", True),
         file_pattern=metadata.get("file_pattern"),
         group_column=metadata.get("group_column"),
+        group_sources=tuple(metadata.get("group_sources", ())),
         test_directory=metadata["test_directory"],
     )
 

@@ -10,11 +10,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..base.arrays import Array
@@ -64,6 +65,8 @@ class Samples:
     folds: Array | None = None
     group_column: str | None = None
     group_description: str = ""
+    group_sources: tuple[str, ...] = ()  # The columns and parts of the id that `groups` comes from
+    columns: pd.DataFrame = field(default_factory=pd.DataFrame)  # The label table, with what was joined to it
     are_groups_inferred: bool = False
     file_pattern: str | None = None
     z_projection: str | None = None
@@ -109,7 +112,8 @@ class Samples:
         "Return the samples at the indices `rows`."
         groups, folds = (None if column is None else column[rows] for column in (self.groups, self.folds))
         lists: Any = {name: [getattr(self, name)[row] for row in rows] for name in ("ids", "files", "individual_names")}
-        return replace(self, targets=self.targets[rows], groups=groups, folds=folds, **lists)
+        columns = self.columns if self.columns.empty else self.columns.iloc[rows]
+        return replace(self, targets=self.targets[rows], groups=groups, folds=folds, columns=columns, **lists)
 
     def reorder_channels(self, channels: Sequence[str]) -> "Samples":
         "Return the samples with their files in the order of `channels`, if they have those channels."
@@ -149,6 +153,7 @@ _METADATA_KEY = "proteinkappa"
 _METADATA_FIELDS = (
     "header",
     "group_column",
+    "group_sources",
     "file_pattern",
     "z_projection",
     "page_names",
@@ -158,7 +163,16 @@ _METADATA_FIELDS = (
 
 
 def _create_frame(samples: Samples) -> pd.DataFrame:
-    labels = samples.labels.format_values(samples.targets)
+    if samples.targets.ndim == 1 and (samples.targets % 1).any():  # Mean grades
+        labels = (
+            np.interp(samples.targets, range(len(samples.labels.names)), np.array(samples.labels.names, float))
+            .round(5)
+            .tolist()
+        )
+    else:
+        labels = samples.labels.format_values(
+            samples.targets if samples.targets.ndim == 2 else samples.targets.astype(int)
+        )
     if samples.labels.task == "multilabel" and all(map(is_integer, set(labels) - {""})):
         labels = [f"[{label}]" if label else "" for label in labels]
     columns: Any = {

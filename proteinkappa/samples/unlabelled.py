@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -51,6 +51,7 @@ class Unlabelled:
     ids: list[str]
     sources: Sequence[Source]
     sample: Table | None = None  # The sample submission
+    columns: pd.DataFrame = field(default_factory=pd.DataFrame)  # Each image's row of the test table
 
 # %% ../../nbs/api/samples/unlabelled.ipynb #ed8414d6
 def find_test_directory(root: Path) -> Path:
@@ -115,14 +116,16 @@ def load_unlabelled(root: PathLike, layout: Layout = Layout(), **options: Unpack
     discovery.check_has_images(listings, "test_images")
     known, has_own_table = KnownNames(listings), options["test_table"] is not None
     sample = _read_test_table(root, options["sample_submission"], "-" if has_own_table else "samplesubmission", known)
+    columns = pd.DataFrame()
     if table := _read_test_table(root, options["test_table"], "test", known) or sample:
         ids, files = _match_rows(table, listings, layout)
+        columns = table.frame.set_axis(list(map(str, files)))
         ids, files = _order_by_sample(ids, files, sample) if sample and sample is not table else (ids, files)
     else:
         ids, rows = list_samples(create_index(listings, None, layout))
         files = list(map(get_paths, rows))
     _warn_of_unused_images(len(listings[0].image_names), files)
-    return Unlabelled(ids, files, sample)
+    return Unlabelled(ids, files, sample, columns.reindex(list(map(str, files))))
 
 # %% ../../nbs/api/samples/unlabelled.ipynb #83b14121
 def find_test_set(samples: Samples, **options: Unpack[UnlabelledOptions]) -> Unlabelled | None:
@@ -137,14 +140,16 @@ def _load_listed(source: TableSource, layout: Layout, images: PathLike | None) -
     if found := read_sample_table(source if isinstance(source, pd.DataFrame) else Path(source).expanduser(), images):
         joined, names = found[1], [name.casefold() for name in found[1].layout.channels]
         order = [names.index(name.casefold()) for name in layout.channels if name.casefold() in names]
-        return Unlabelled(joined.ids, [get_paths([files[index] for index in order] or files) for files in joined.files])
+        sources = [get_paths([files[index] for index in order] or files) for files in joined.files]
+        return Unlabelled(joined.ids, sources, columns=found[0].frame)
     inventory = discovery.take_inventory(source, images=images)
     assert inventory.table is not None
     table, is_submission = inventory.table, "submission" in inventory.table.name.lower()
     marks = merge_marks(read_split_columns(table).values(), table.frame.index)
     if is_submission or "test" in split_words(table.name):
         marks[:] = "test"
-    return Unlabelled(*_match_rows(table, inventory.listings, layout, marks.tolist()), table if is_submission else None)
+    ids, files = _match_rows(table, inventory.listings, layout, marks.tolist())
+    return Unlabelled(ids, files, table if is_submission else None, table.frame)
 
 # %% ../../nbs/api/samples/unlabelled.ipynb #294ef0fb
 def _complete_path(path: str, pattern: str, channel: str) -> str:
@@ -244,7 +249,8 @@ def as_unlabelled(data: Any, layout: Layout | Sequence[str] = (), **options: Unp
     if isinstance(data, Unlabelled):
         return data
     if isinstance(data, Samples):
-        return Unlabelled(data.ids, data.reorder_channels(layout.channels).files)
+        columns = pd.DataFrame({} if data.groups is None else {"group": data.groups})
+        return Unlabelled(data.ids, data.reorder_channels(layout.channels).files, columns=columns)
     if isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir():
         return load_unlabelled(data, layout, **options)
     is_table_file = isinstance(data, str | os.PathLike) and Path(data).suffix.lower() in discovery.TABLE_SUFFIXES

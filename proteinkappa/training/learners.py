@@ -32,9 +32,9 @@ from .averaging import WeightAveraging
 from .compatibility import adapt_optimiser
 from proteinkappa.training.initial_weights import (
     TrainedWeights,
-    check_validation_is_unseen,
+    find_unseen_model,
+    list_trained_weights,
     load_trained_weights,
-    read_trained_weights,
 )
 from .interpretation import install_multilabel_interpretation
 from .learning_rates import get_default_learning_rate, spread_learning_rate
@@ -175,12 +175,10 @@ def _create_callbacks(options: LearnerOptions) -> list[Any]:
 
 
 def _read_initial_weights(dls: Any, arch: Any, weights: Any) -> TrainedWeights | None:
-    trained = read_trained_weights(weights) if weights else None
-    if trained and not isinstance(arch, nn.Module) and not any(name.startswith("body.") for name in trained.tensors):
-        return None  # A timm checkpoint
-    if trained:
-        check_validation_is_unseen(dls, trained.provenance)
-    return trained
+    if isinstance(weights, TrainedWeights):  # A run has chosen its split to suit them
+        return weights
+    models = list_trained_weights(weights, arch)
+    return models[find_unseen_model(dls, [each.provenance for each in models])] if models else None
 
 # %% ../../nbs/api/training/learners.ipynb #42d2185a
 def create_learner(
@@ -195,6 +193,7 @@ def create_learner(
     if callable(arch) and not isinstance(arch, nn.Module):
         arch = get_backbone_name(arch) or _create_fastai_model(dls, arch, options)
     trained = _read_initial_weights(dls, arch, options["weights"])
+    arch = trained.arch if trained and arch is None else arch
     model, loss = _create_model_and_loss(dls, arch, options, trained)
     if trained:
         load_trained_weights(model, trained, task.labels.names)
