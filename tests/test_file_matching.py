@@ -293,11 +293,19 @@ def test_channel_directories_above_class_directories(tmp_path):
 
 def test_varying_numbers_of_files_are_not_channels(tmp_path):
     write_images(write_dataset(tmp_path, ["{id}_1.png", "{id}_2.png"]), ["train/s00_3.png"])
-    with pytest.raises(pk.InputError, match="different numbers of files"):
+    with pytest.raises(pk.InputError, match=r"'1', '2', '3'.*not channels"):
         pk.load_samples(tmp_path)
 
 
-def test_several_sites_of_each_stain_are_not_channels(tmp_path):
-    templates = [f"{{id}}_01_{stain}_{site}.png" for stain in ("1_DAPI", "2_GFP") for site in (1, 2)]
-    with pytest.raises(pk.InputError, match="several files of 'dapi', 'gfp'"):
-        pk.load_samples(write_dataset(tmp_path, templates))
+@pytest.mark.parametrize("stains", [("1_DAPI", "2_GFP"), ("actin", "phase contrast")])
+def test_several_sites_of_each_stain_are_not_channels(tmp_path, stains):
+    endings = [f"01_{stain}_{site}" for stain in stains for site in (1, 2)]
+    with pytest.raises(pk.InputError, match=r"not channels.*`channels`"):
+        pk.load_samples(write_dataset(tmp_path, [f"{{id}}_{ending}.png" for ending in endings]))
+    assert pk.load_samples(tmp_path, channels=endings).channels == tuple(endings)
+
+
+def test_reduced_copy_of_each_stain_is_left_out(tmp_path):
+    write_dataset(tmp_path, ["{id}_DAPI.tif", "{id}_GFP.tif"])
+    write_images(tmp_path / "train", [f"{id}_{stain}_lowres.tif" for id in IDS for stain in ("DAPI", "GFP")], "small")
+    assert pk.load_samples(tmp_path).channels == ("dapi", "gfp")

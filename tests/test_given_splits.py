@@ -238,6 +238,12 @@ def test_metadata_that_resembles_a_split_needs_no_option(tmp_path, name, values)
     assert (samples.folds, samples.left_out) == (None, (f"the columns {name!r}",))
 
 
+def test_refusal_of_split_codes_shows_each_code_once(tmp_path):
+    with pytest.raises(pk.InputError) as error:
+        pk.load_samples(write_unsplit_dataset(tmp_path, partition=[0] * 8 + [1, 1, 2, 2]))
+    assert [line[-3:] for line in str(error.value).splitlines()[1:]] == ["'0'", "'1'", "'2'"]
+
+
 def test_columns_that_disagree_need_an_option(tmp_path):
     write_unsplit_dataset(tmp_path, split1=MARKS, split2=MARKS[::-1])
     with pytest.raises(pk.InputError, match="another column"):

@@ -255,6 +255,13 @@ def test_column_of_another_table_is_grouped_and_reported(graded_root):
     assert samples.groups[:3].tolist() == ["39", "39", "38"]
 
 
+def test_table_that_joins_on_another_column_is_grouped(graded_root):
+    table = pd.read_csv(graded_root / "labels.csv").assign(accession=[f"ACC{row // 2}" for row in range(80)])
+    table.to_csv(graded_root / "labels.csv", index=False)
+    write_columns(graded_root / "studies.csv", accession=table.accession.unique(), subject=ROWS[:40] % 10)
+    assert pk.load_samples(graded_root).group_description == "10 groups by column 'subject'"
+
+
 def test_attribute_that_a_given_split_separates_is_not_a_group(graded_root):
     table = pd.read_csv(graded_root / "labels.csv").assign(age=ROWS[:80] % 39)
     assert pk.load_samples(graded_root, table=table).group_column == "age"

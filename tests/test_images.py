@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 import tifffile
-from helpers import command, write_image
+from helpers import command, python, write_image
 from PIL import Image, ImageOps
 
 import proteinkappa as pk
@@ -256,6 +256,16 @@ def test_oversized_header_is_refused_under_a_memory_limit(own_eyes, form):
     done = command("audit", own_eyes, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30)))
     assert done.returncode == 1
     assert "tr00000.png is over the limit of 170,000,000 pixels" in done.stdout
+
+
+def test_path_that_an_ascii_locale_cannot_encode_is_reported(monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0"}.items():
+        monkeypatch.setenv(name, value)
+    code = """
+from proteinkappa.images.cache import ImageSpec, ImageStore
+print(ImageStore(ImageSpec(8, 1), cache="none").fill(["/" + chr(233) + "/a.png"]).problems[0])
+"""
+    assert "a.png has a path that the locale cannot encode; set PYTHONUTF8=1" in python(code)
 
 
 def test_tiff_axes_of_length_one_are_ignored(tmp_path):

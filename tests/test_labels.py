@@ -111,7 +111,8 @@ def test_name_or_option_selects_the_task_for_integers(load):
     assert load({"severity": range(12)}).targets.tolist() == list(range(12))
     assert load({"class": GRADES}, task="ordinal").targets.tolist() == GRADES
     assert decode(load({"class": GRADES}, task="multilabel")) == [{str(grade)} for grade in GRADES]
-    assert load({"label": ["2Mild", "0Normal", "1Doubtful"] * 4}, task="ordinal").targets.tolist() == [2, 0, 1] * 4
+    with pytest.raises(pk.InputError, match=r"`grades`.*gives the order"):
+        load({"label": ["2Mild", "0Normal", "1Doubtful"] * 4}, task="ordinal")
 
 
 def test_exclude_labels_drops_and_reports_rows(load):

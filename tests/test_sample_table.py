@@ -19,6 +19,7 @@ CHANNEL_FILES = ["{id}_red.png", "{id}_green.png"]
 PATIENTS, PARTS = np.arange(12) // 2, np.repeat(["train", "val", "test"], 4)
 DATASETS = {  # The file names, the columns and the options
     "grades": (["{id}.png"], {"grade": [0, 1, 4] * 4, "patient": PATIENTS, "set": PARTS}, {}),
+    "one row per patient": (["{id}.png"], {"grade": [0, 1, 4] * 4, "patient": np.arange(12) + 100}, {}),
     "class numbers": (["{id}.png"], {"label": [0, 1, 4] * 4, "fold": [0, 1, -1] * 4}, {"task": "multilabel"}),
     "channels": (CHANNEL_FILES, {"label": LABEL_SETS}, {}),
     "class columns": (CHANNEL_FILES, {"z": [1, 1, 0] * 4, "y": [0, 1, 1] * 4}, {"class_names": ["Z", "Y"]}),
@@ -38,6 +39,7 @@ def load_example(root, name):
 
 def summarise_samples(samples):
     names = ["labels", "layout", "header", "root", "test_directory", "image_kind", "group_column"]
+    names += ["individual_names"]
     return [samples.to_frame().to_dict(), *(getattr(samples, name) for name in names)]
 
 

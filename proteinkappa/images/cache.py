@@ -11,9 +11,12 @@ import hashlib
 import os
 import re
 import shutil
+import zlib
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +27,7 @@ from ..base.files import PathLike, remove_abandoned_files, write_atomically
 from ..base.messages import InputError, check_choice, create_progress_bar, format_truncated_list, log
 from ..base.threads import map_with_prefetch
 from .reading import Files, ImageSpec, compute_digest, stack_images
-from proteinkappa.images.shards import (
-    ShardEntry,
-    get_record_dtype,
-    index_shard,
-    make_record,
-    read_pixels,
-    read_rows,
-    write_shard,
-)
+from .shards import ShardEntry, get_record_dtype, index_shard, make_record, read_rows, write_shard
 from .tiff import list_ome_set
 
 # %% ../../nbs/api/images/cache.ipynb #26e3020a
@@ -75,7 +70,7 @@ def _compute_key(files: Files, *, follow_references: bool = False) -> bytes:
     parts: list[object] = [isinstance(files, str)]
     references = list_ome_set(files) if follow_references and isinstance(files, str) else []
     for path in [files, *references] if isinstance(files, str) else files:
-        with suppress(OSError):  # Decoding reports a missing file
+        with suppress(OSError, UnicodeEncodeError):  # Decoding reports these
             stat = os.stat(path)
             parts += [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
         parts.append(os.path.abspath(path))
@@ -123,14 +118,15 @@ class _DiskCache:
         self.entries |= {key: entry for entry in index_shard(path, self.shape) if (key := entry.record["key"]) in keys}
 
     def read_sample(self, key: bytes) -> Array | None:
-        entry = self.entries.get(key)
-        planes = entry and read_pixels(entry, self.shape, verify=key not in self.verified_keys)
-        if planes is not None:
+        if (entry := self.entries.get(key)) is None:
+            return None
+        planes = read_rows(entry, self.shape, slice(0, self.shape[1]))
+        if planes is not None and (key in self.verified_keys or zlib.crc32(planes.data) == entry.record["checksum"]):
             self.verified_keys.add(key)
-        elif entry:
-            with suppress(OSError):
-                entry.path.unlink()
-        return planes
+            return planes
+        with suppress(OSError):
+            entry.path.unlink()
+        return None
 
 # %% ../../nbs/api/images/cache.ipynb #9f146be3
 _SHARD_BYTES, _RESERVED_BYTES = 64 << 20, 512 << 20
@@ -157,11 +153,8 @@ class ImageStore:
         self._records: dict[bytes, Any] = {}
         self._pixels: dict[bytes, Array] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"spec": self.spec, "cache": self.cache, "cache_dir": self.cache_dir}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(ImageStore(**state)))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(ImageStore, cache=self.cache, cache_dir=self.cache_dir), (self.spec,)
 
     def fill(self, sources: Sequence[Files]) -> DecodeResults:
         "Decode and cache the new or changed `sources`, and return the records of all."
@@ -296,11 +289,11 @@ def cache_usage(cache_dir: PathLike | None = None) -> dict[str, int]:
     --------
     >>> total_bytes = sum(cache_usage().values())
     """
-    usage: dict[str, int] = {}
+    usage: Counter[str] = Counter()
     for file in _list_cache_files(cache_dir):
         with suppress(FileNotFoundError):
-            usage[file.parent.name] = usage.get(file.parent.name, 0) + file.stat().st_size
-    return usage
+            usage[file.parent.name] += file.stat().st_size
+    return dict(usage)
 
 # %% ../../nbs/api/images/cache.ipynb #9af15b95
 def clear_cache(cache_dir: PathLike | None = None) -> None:

@@ -84,6 +84,7 @@ def _describe_error(error: Exception) -> str | None:
     causes = {
         InputError: str(error),
         FileNotFoundError: "is missing",
+        UnicodeEncodeError: "has a path that the locale cannot encode; set PYTHONUTF8=1",
         Image.DecompressionBombError: SIZE_LIMIT_MESSAGE,
         UnidentifiedImageError: "is unreadable: it is not a PNG, JPEG, TIFF, BMP, WebP, PPM, DICOM or NumPy file",
         MemoryError: None,

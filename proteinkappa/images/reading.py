@@ -240,14 +240,10 @@ def probe_image(source: Source, *, z_projection: str | None = None, channel_name
     return replace(image, planes=_get_stain_planes(image))
 
 # %% ../../nbs/api/images/reading.ipynb #f9fa823c
-def _hash_content(source: PathLike | bytes | Image.Image | Array) -> bytes:
-    if isinstance(source, str | os.PathLike):
-        with report_decoding_errors(Path(source).name), open(source, "rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-    return hashlib.sha256(source if isinstance(source, bytes) else source.tobytes()).digest()
-
-
-def compute_digest(source: Source) -> int:
-    "An unsigned 64-bit digest of the content of `source`."
-    parts = [source] if isinstance(source, str | os.PathLike | bytes | Image.Image | np.ndarray) else source
-    return int.from_bytes(hashlib.sha256(b"".join(sorted(map(_hash_content, parts)))).digest()[:8])
+def compute_digest(files: Files) -> int:
+    "An unsigned 64-bit digest of the content of `files`."
+    digests = []
+    for path in [files] if isinstance(files, str | os.PathLike) else files:
+        with report_decoding_errors(Path(path).name), open(path, "rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").digest())
+    return int.from_bytes(hashlib.sha256(b"".join(sorted(digests))).digest()[:8])

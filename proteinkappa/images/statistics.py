@@ -66,21 +66,6 @@ class Normalisation:
     maximum: float | None = None  # Their brightest pixel
 
 # %% ../../nbs/api/images/statistics.ipynb #2b6627d7
-def _summarise_levels(means: Array | float, stds: Array) -> tuple[float, ...] | None:
-    levels = _compute_levels(means, stds)
-    return tuple(np.quantile(levels[levels > 0], [0, 0.5, 1]).tolist()) if levels.any() else None
-
-
-def _use_given_statistics(records: Array, mean: Sequence[float], std: Sequence[float]) -> Normalisation:
-    channel_count = records["mean"].shape[1]
-    if {len(mean), len(std)} != {channel_count} or min(std) <= 0:
-        raise InputError(
-            f"`normalise` needs {channel_count} means and positive standard deviations, not {mean} and {std}."
-        )
-    levels = _summarise_levels(records["mean"], records["std"])
-    return Normalisation(tuple(map(float, mean)), tuple(map(float, std)), None, levels, float(records["max"].max()))
-
-# %% ../../nbs/api/images/statistics.ipynb #cac33852
 def fit_normalisation(records: Array, by: NormaliseBy) -> Normalisation:
     "Normalisation by each `image`, by the `dataset`, or by given `(means, standard deviations)`."
     if by != "image" and (outlier_count := find_scale_outliers(records).sum()):
@@ -88,15 +73,19 @@ def fit_normalisation(records: Array, by: NormaliseBy) -> Normalisation:
             f"{outlier_count:,} of {len(records):,} images have another dtype and intensity scale than the others. "
             "Convert them, or set `normalise` (--normalise) to image."
         )
-    if not isinstance(by, str):
-        return _use_given_statistics(records, *by)
-    check_choice("normalisation", by, ["image", "dataset"])
     (mean, std), median_std = compute_channel_statistics(records), np.median(records["std"], axis=0)
     std = np.where(std > 1e-6 * np.abs(mean), std, 1)  # A constant channel is not rescaled
     floor = np.where(median_std > 1e-6 * np.abs(mean), median_std, std) * _FLOOR_FRACTION
-    levels = _summarise_levels(0 if by == "image" else records["mean"], records["std"])
+    if isinstance(by, str):
+        check_choice("normalisation", by, ["image", "dataset"])
+    elif list(map(len, by)) == [len(mean)] * 2 and min(by[1]) > 0:
+        mean, std = np.array(by, float)
+    else:
+        raise InputError(f"`normalise` needs {len(mean)} means and positive standard deviations, not {by}.")
+    levels = _compute_levels(0 if by == "image" else records["mean"], records["std"])
+    quantiles = tuple(np.quantile(levels[levels > 0], [0, 0.5, 1]).tolist()) if levels.any() else None
     floors = tuple(floor.tolist()) if by == "image" else None
-    return Normalisation(tuple(mean.tolist()), tuple(std.tolist()), floors, levels, float(records["max"].max()))
+    return Normalisation(tuple(mean.tolist()), tuple(std.tolist()), floors, quantiles, float(records["max"].max()))
 
 # %% ../../nbs/api/images/statistics.ipynb #8cfdc0cd
 def _get_level_limits(normalisation: Normalisation) -> tuple[float, float, float]:

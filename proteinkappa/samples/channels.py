@@ -100,11 +100,6 @@ def get_channel_sort_key(name: str) -> tuple[int, list[tuple[int, str]]]:
     return RGBY.index(name.lower()) if name.lower() in RGBY else len(RGBY), get_natural_sort_key(name)
 
 # %% ../../nbs/api/samples/channels.ipynb #5c4ff14d
-_STAIN_NAME = re.compile(
-    r"(?<![a-z])(?:red|green|blue|yellow|dapi|hoechst|e?[cgry]fp|mcherry|fitc|tritc|cy\d|brightfield|phase|dic)(?![a-z])"
-)
-
-
 def _find_channels(index: FileIndex, ids: Ids) -> tuple[str, ...]:
     samples, paths, spellings = _group_files(index, ids), defaultdict(list), {}
     for files in samples:
@@ -115,18 +110,16 @@ def _find_channels(index: FileIndex, ids: Ids) -> tuple[str, ...]:
     if not keys or sum(len(paths[key]) for key in keys) <= len(keys) < len(samples):  # No value is shared
         return ()
     advice = "select files with `file_pattern` (--file-pattern), or list the channels with `channels` (--channels)"
-    if all(map(str.isdigit, keys)) and any(key.isdigit() and key not in keys for key in paths):
+    channels = select_channels({spellings[key]: paths[key] for key in sorted(keys, key=get_channel_sort_key)}, advice)
+    words = [set(re.findall(r"[^\W_]+", name.casefold())) for name in channels]
+    word_counts = Counter(word for each in words for word in each)
+    is_grid = sum(all(word_counts[word] > 1 for word in each) for each in words) >= 4
+    if is_grid or (all(map(str.isdigit, keys)) and any(key.isdigit() and key not in keys for key in paths)):
         raise InputError(
-            f"The ids have different numbers of files. Give each image its own row in the table, {advice}."
+            f"The ids have the files {format_names(paths, 8)}, which look like separate images (sites or slices), "
+            f"not channels. Give each image its own row in the table, {advice}."
         )
-    stains = Counter(found[-1] for key in keys if not is_derived_name(key) and (found := _STAIN_NAME.findall(key)))
-    if len(stains) > 1 and min(stains.values()) > 1:
-        raise InputError(
-            f"Each id has several files of {format_names(stains)}, which look like separate images (sites or slices). "
-            f"Give each image its own row in the table, {advice}."
-        )
-    common = {spellings[key]: paths[key] for key in sorted(keys, key=get_channel_sort_key)}
-    return tuple(select_channels(common, advice))
+    return tuple(channels)
 
 # %% ../../nbs/api/samples/channels.ipynb #176626e9
 _CANDIDATE_PATTERNS = (
@@ -159,26 +152,13 @@ def _search_patterns(listings: Sequence[Listing], ids: Ids, layout: Layout) -> F
     return ambiguous or incomplete
 
 # %% ../../nbs/api/samples/channels.ipynb #a09e4546
-_CHANNEL_NAME = re.compile(
-    r"(?<![a-z\d])w\d|(?<![a-z])(?:ch|channel)_?\d+|(?<![a-z\d])c\d+(?![a-z\d])|(?<=\d)d\d$|" + _STAIN_NAME.pattern
-)
-
-
 def _infer_from_ids(listings: Sequence[Listing], ids: Sequence[str]) -> FileIndex:
     single = FileIndex(listings, Layout())
     if (match_count := len(_group_files(single, ids))) > len(ids) / 2:
         return single
     index = FileIndex(listings, Layout(file_pattern=CHANNEL_SUFFIX_PATTERN), ids)
-    if len(_group_files(index, ids)) <= match_count:
+    if len(_group_files(index, ids)) <= match_count or not (channels := _find_channels(index, ids)):
         return single
-    if not (channels := _find_channels(index, ids)):  # A GUID after the channel makes every ending distinct
-        index = FileIndex(listings, Layout(file_pattern=CHANNEL_SUFFIX_PATTERN + "*"), ids)
-        index.layout = replace(index.layout, channels=_find_channels(index, ids))
-        return (
-            index
-            if len(index.layout.channels) > 1 and all(map(_CHANNEL_NAME.fullmatch, index.layout.channels))
-            else single
-        )
     paths = [file.path for file in index.files if file.channel == channels[0]]
     if len(channels) == 1 and are_true_colour(decode_examples(paths)):
         return FileIndex(listings, Layout(file_pattern="{id}[_-]" + channels[0]), ids)
@@ -186,6 +166,12 @@ def _infer_from_ids(listings: Sequence[Listing], ids: Sequence[str]) -> FileInde
     return index
 
 # %% ../../nbs/api/samples/channels.ipynb #78f6e798
+_CHANNEL_NAME = re.compile(
+    r"(?<![a-z\d])w\d|(?<![a-z])(?:ch|channel)_?\d+|(?<![a-z\d])c\d+(?![a-z\d])|(?<=\d)d\d$|(?<![a-z])"
+    r"(?:red|green|blue|yellow|dapi|hoechst|e?[cgry]fp|mcherry|fitc|tritc|cy\d|brightfield|phase|dic)(?![a-z])"
+)
+
+
 def _find_conventional_channels(names: Sequence[str]) -> tuple[str, ...]:
     stems = [re.sub("^[^/]*/(?!.*/)", "", strip_image_suffix(name).lower()) for name in names]
     counts = Counter(found[-1] for stem in stems if (found := _CHANNEL_NAME.findall(stem)))

@@ -103,7 +103,7 @@ def check_has_images(listings: Sequence[Listing], option: str = "images") -> Non
     "Raise `InputError` if `listings` have no image. `option` is the option that names their directory."
     if any(listing.image_names for listing in listings):
         return
-    message = f"There are no PNG, JPEG, TIFF, BMP, WebP or .npy images in {listings[0].directory}."
+    message = f"There are no PNG, JPEG, TIFF, BMP, WebP, PPM, DICOM or .npy images in {listings[0].directory}."
     for name in listings[0].other_names:
         if cause := next((cause for suffix, cause in UNSUPPORTED_FORMATS.items() if name.lower().endswith(suffix)), ""):
             raise InputError(f"{message} {name!r} {cause.rstrip('.')}.")

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['ITEM_SEPARATOR', 'MAX_CLASSES', 'could_be_label', 'find_label_columns', 'check_fold_is_not_class', 'unwrap_sequence',
-           'split_cells', 'find_vectors', 'create_grade_scale', 'sort_numbered_names', 'parse_grades',
-           'create_multilabels', 'parse_label_sets', 'parse_indicators', 'has_label_lists', 'infer_task']
+           'split_cells', 'find_vectors', 'create_grade_scale', 'parse_grades', 'create_multilabels',
+           'parse_label_sets', 'parse_indicators', 'has_label_lists', 'infer_task']
 
 # %% ../../nbs/api/samples/label_parsing.ipynb #97e62ac4
 import ast
@@ -228,16 +228,6 @@ def _find_outlying_codes(numbers: Collection[int]) -> list[int]:
     return codes
 
 # %% ../../nbs/api/samples/label_parsing.ipynb #3629870b
-def sort_numbered_names(names: Collection[str]) -> list[str] | None:
-    "Return `names` in the order of their numbers, or None if they are not numbered consecutively."
-    spellings = {normalise_label(name): name for name in names}.values()
-    numbers = {name: re.findall(r"\d{1,9}", name) for name in spellings}
-    if any(len(each) != 1 for each in numbers.values()) or all(map(is_integer, numbers)):
-        return None
-    ordered = sorted(numbers, key=lambda name: int(numbers[name][0]))
-    return ordered if set(np.diff([int(numbers[name][0]) for name in ordered])) == {1} else None
-
-# %% ../../nbs/api/samples/label_parsing.ipynb #1b2bc611
 _EXCLUSION_ADVICE = "To leave such rows out, set `exclude_labels` (--exclude-labels)."
 
 
@@ -256,12 +246,12 @@ def parse_grades(table: Table, column: str, order: Sequence[object] | None = Non
     "Return the scale, and each row's index on it."
     cells = table.column(column)
     keys = cells.map({cell: normalise_label(cell) for cell in cells.unique()})
-    if (order := order or sort_numbered_names(cells.unique())) is None:
+    if not order:
         _check_integer_grades(table, cells, keys)
     else:
         cause = f"not among `grades`: {format_names(order, 20)}. {_EXCLUSION_ADVICE}"
         table.raise_for_rows(cells, ~keys.isin([normalise_label(str(name)) for name in order]), cause)
-    grades = create_grade_scale(list(cells.unique()), order)
+    grades = create_grade_scale(list(cells.unique()), order or None)
     indices = {normalise_label(name): index for index, name in enumerate(grades.names)}
     return grades, keys.map(indices).to_numpy(np.int64)
 
@@ -405,12 +395,11 @@ def infer_task(table_name: str, cells: pd.Series, image_kind: str, *, is_colour:
         is_ordered = (
             words & (_GRADE_WORDS | {"mild", "moderate", "severe", "doubtful", "minimal"}) or {"low", "high"} <= words
         )
-        if not values or not (
-            is_ordered or (image_kind != "microscopy" and (sort_numbered_names(values) or is_colour))
-        ):
+        is_numbered = all(re.search(r"\d", value) for value in values)
+        if not values or not (is_ordered or (image_kind != "microscopy" and (is_numbered or is_colour))):
             return "multilabel"
     raise InputError(
         f"{table_name}, column {cells.name!r}: are {format_names(values)} ordered grades or classes? For grades, give "
-        "their order with `grades` (--grades), or set `task` (--task) to ordinal if they are numbered. "
+        "their order with `grades` (--grades), or set `task` (--task) to ordinal if they are integers. "
         "For classes, set `task` to multilabel."
     )

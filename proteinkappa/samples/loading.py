@@ -6,6 +6,7 @@
 __all__ = ['load_samples', 'load_samples_like']
 
 # %% ../../nbs/api/samples/loading.ipynb #6288dced
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -305,8 +306,10 @@ def _load_sample_table(table: Table, joined: JoinedRows, metadata: dict[str, Any
     inventory = Inventory(metadata["root"] or Path(joined.files[0][0].path).parent, [], KnownNames([]), table)
     settings: Any = options | saved | given
     rows = _Rows(inventory, settings, table, joined, [table.column(settings["label_column"] or "label").name], {})
+    samples, individuals = _create_samples(rows, can_ask=False), json.loads(metadata.get("individuals", "{}"))
     return replace(
-        _create_samples(rows, can_ask=False).reorder_channels(options["channels"] or ()),
+        samples.reorder_channels(options["channels"] or ()),
+        individual_names=list(map(individuals.get, samples.ids, samples.individual_names)),
         header=tuple(metadata.get("header", ("id", "label"))),
         is_image_kind_inferred=not options["image_kind"] and metadata.get("is_image_kind_inferred", True),
         file_pattern=metadata.get("file_pattern"),
@@ -372,17 +375,14 @@ def load_samples(data: Data, **options: Unpack[SampleOptions]) -> Samples:
 
 # %% ../../nbs/api/samples/loading.ipynb #ad468fd6
 def _convert_labels(samples: Samples, labels: Labels) -> Samples:
-    indices = {normalise_label(name): index for index, name in enumerate(labels.names)}
-    indicator = samples.labels.indicator(samples.targets)
-    present = {
-        index: normalise_label(name) for index, name in enumerate(samples.labels.names) if indicator[:, index].any()
-    }
-    if unknown := [name for name in present.values() if name not in indices]:
+    names = list(map(normalise_label, labels.names))
+    indicator = pd.DataFrame(samples.labels.indicator(samples.targets), columns=samples.labels.names)
+    indicator = indicator.rename(columns=normalise_label)
+    if unknown := list(indicator.columns[indicator.any()].difference(names)):
         raise InputError(
             f"The samples have the labels {format_names(unknown)}, which are not among {format_names(labels.names)}."
         )
-    targets = np.zeros((len(samples), len(indices)), bool)
-    targets[:, [indices[name] for name in present.values()]] = indicator[:, list(present)]
+    targets = indicator.reindex(columns=names, fill_value=False).to_numpy(bool, copy=True)
     return replace(samples, labels=labels, targets=targets.argmax(1) if labels.task == "ordinal" else targets)
 
 # %% ../../nbs/api/samples/loading.ipynb #6caeb319

@@ -151,7 +151,7 @@ def check_marks(table: Table, sources: Mapping[str, pd.Series], marks: pd.Series
                 "expected train, valid or test, or true or false. Give the parts in `split_values` (--split-values "
                 f"0=train,1=valid,2=test). {advice} If it holds folds, name it with `fold_column` (--fold-column)."
             )
-            table.raise_for_rows(cells, is_unknown, cause)
+            table.raise_for_rows(cells, is_unknown & ~cells.duplicated(), cause)
         table.raise_for_rows(cells, (each == "") & (marks == ""), "the fold is empty.")
         for part in (part for part in HELD_OUT if (each == part).any() and not is_unknown.any()):
             cause = f"another column, directory or list marks these rows as {part}. {advice}"

@@ -6,6 +6,7 @@
 __all__ = ['Samples', 'write_sample_table', 'check_sample_table_replaceable', 'read_sample_table']
 
 # %% ../../nbs/api/samples/sample_table.ipynb #f948fad5
+import json
 import os
 import re
 from collections import Counter
@@ -167,7 +168,10 @@ def _create_frame(samples: Samples) -> pd.DataFrame:
     frame = pd.DataFrame({"id": samples.ids, "label": labels}).assign(**columns or {"file": samples.files})
     frame["group"] = "" if samples.groups is None else samples.groups
     frame["split"] = "train" if samples.folds is None else samples.folds
+    rows = zip(samples.ids, samples.individual_names, frame["group"].tolist(), strict=True)
+    individuals = {id: name for id, name, group in rows if name not in ("", group)}
     frame.attrs[_METADATA_KEY] = {name: getattr(samples, name) for name in _METADATA_FIELDS} | {
+        "individuals": json.dumps(individuals),  # Text, since pandas deep-copies `attrs` in every operation
         "labels": samples.labels.to_dict(),
         "root": str(samples.root),
         "test_directory": str(samples.test_directory or ""),
