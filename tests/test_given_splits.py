@@ -1,6 +1,7 @@
 """Splits that a data set gives as id lists, abbreviations or holdout directories."""
 
 import json
+import pickle
 
 import pytest
 from data_builders import IDS, LABEL_SETS, write_columns, write_dataset, write_images
@@ -160,6 +161,29 @@ def test_unrelated_or_unreadable_files_need_no_option(tmp_path):
     write_lists(write_unsplit_dataset(tmp_path), **files, **{"run/summary.json": ["{}"], "run/test.txt": IDS[:3]})
     (tmp_path / "link.txt").symlink_to(tmp_path / "absent")
     assert pk.load_samples(tmp_path).folds is None
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("splits.yaml", f"train: {IDS[:9]}\ntest: {IDS[9:]}".encode()),
+        ("test_ids", "\n".join(IDS[9:]).encode()),
+        ("test.jsonl", "\n".join(json.dumps({"image": id}) for id in IDS[9:]).encode()),
+        ("val_ids.pkl", pickle.dumps(IDS[9:])),
+    ],
+    ids=["yaml", "no suffix", "jsonl", "pickle"],
+)
+def test_list_in_an_unsupported_format_needs_an_option(tmp_path, name, content):
+    (write_unsplit_dataset(tmp_path) / name).write_bytes(content)
+    with pytest.raises(pk.InputError, match=rf"{name}.*not supported.*`ignore`"):
+        pk.load_samples(tmp_path)
+    assert pk.load_samples(tmp_path, ignore=[name]).folds is None
+    assert get_test_ids(write_lists(tmp_path, **{"test.txt": IDS[9:]})) == IDS[9:]
+
+
+def test_scripts_and_logs_named_for_a_part_need_no_option(tmp_path):
+    files = {"test.py": ["image = read_image('s01.png')"], "test.log": IDS, "val_predictions.pkl": IDS}
+    assert pk.load_samples(write_lists(write_unsplit_dataset(tmp_path), **files)).folds is None
 
 
 def test_entries_of_unlabelled_images_are_harmless(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import uuid
 from dataclasses import replace
 
 import cv2
@@ -166,6 +167,16 @@ def test_unit_in_the_ids_is_grouped(template, labels):
     assert infer_groups(labels, ids) == (ROWS // 8).tolist()
 
 
+@pytest.mark.parametrize("alphabet", ["abcdefghijklmnop", "0123456789abcdef"], ids=["surname", "pseudonym"])
+def test_unit_after_a_counter_is_grouped(alphabet):
+    names = list(map("".join, np.random.default_rng(0).choice(list(alphabet), (30, 8))))
+    assert infer_groups(ids=[f"{row:04}_{names[row % 30]}" for row in ROWS]) == (ROWS % 30).tolist()
+
+
+def test_parts_of_uuids_are_not_grouped():
+    assert infer_groups(ids=[str(uuid.uuid5(uuid.NAMESPACE_OID, id)) for id in IDS]) is None
+
+
 @pytest.mark.parametrize("name", ["proband", "patient_pseudonym", "Fallnummer", "x7"])
 def test_fine_column_is_grouped_under_any_name(name):
     units = np.random.default_rng(0).permutation(ROWS // 4)
@@ -253,6 +264,15 @@ def test_column_of_another_table_is_grouped_and_reported(graded_root):
     samples = pk.load_samples(graded_root)
     assert (samples.group_description, samples.left_out) == ("40 groups by column 'who'", ())
     assert samples.groups[:3].tolist() == ["39", "39", "38"]
+
+
+@pytest.mark.parametrize("name", ["people.txt", "metadata.json"])
+def test_text_or_json_table_is_joined_under_any_name(graded_root, name):
+    table = pd.DataFrame({"image": IDS[:80], "who": [f"p{row // 4}" for row in range(80)]})
+    text = table.to_json(orient="records") if name.endswith("json") else table.to_csv(sep="\t", index=False)
+    (graded_root / name).write_text(text)
+    samples = pk.load_samples(graded_root)
+    assert (samples.group_description, samples.left_out) == ("20 groups by column 'who'", ())
 
 
 def test_table_that_joins_on_another_column_is_grouped(graded_root):

@@ -6,7 +6,7 @@
 __all__ = ['HELD_OUT', 'TABLE_SUFFIXES', 'SPLIT_WORD', 'TABLE_PART', 'is_image_file', 'list_directory', 'resolve_user_path',
            'Listing', 'list_files', 'check_has_images', 'KnownNames', 'narrow_items', 'find_image_directories',
            'has_class_named_as_part', 'is_ignored', 'is_result', 'Inventory', 'find_given_table', 'take_inventory',
-           'find_unused_files', 'remove_used_files', 'describe_files']
+           'check_unread_lists', 'find_unused_files', 'remove_used_files', 'describe_files']
 
 # %% ../../nbs/api/samples/files.ipynb #c38e1458
 import os
@@ -216,13 +216,26 @@ def is_ignored(names: Iterable[str], ignore: Sequence[str] | None) -> bool:
     return any(name == each or fnmatch(name, each) for name in map(str.casefold, names) for each in patterns)
 
 
+def _lists_images(path: Path, known: KnownNames) -> bool:
+    "Whether many of the words at the start of the file at `path`, in any format, name images."
+    with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
+        words = set(re.findall(r"[\w.-]+", file.read(100_000)))
+        return sum(map(known.is_listed, words)) > max(len(words) / 10, min(9, len(words) / 2))
+    return False
+
+
+_LIST_SUFFIXES = (".txt", ".lst", ".list", ".json")
+
+
 def _read_other_files(paths: Sequence[Path], root: Path, known: KnownNames) -> Iterator[Sheet]:
     parts = parse_parts(path.stem for path in paths)
     for path in paths:
         name, suffix, mention = Path(os.path.relpath(path, root)), path.suffix.lower(), find_mention(path.stem)
         context = next((each for each in name.parent.parts[::-1] if find_mention(each).part), "")
         is_named = parts[path.stem] or SPLIT_WORD.search(path.stem) or _LABEL_WORD.search(path.stem)
-        is_list = suffix in (".txt", ".lst", ".list", ".json") and (is_named or mention.part or context)
+        is_list = suffix in _LIST_SUFFIXES and (
+            is_named or mention.part or context or (path.parent == root and _lists_images(path, known))
+        )
         try:
             sheets = read_sheets(path, known.is_id) if is_list or suffix in TABLE_SUFFIXES[:-1] else []
         except InputError:
@@ -236,10 +249,10 @@ def _read_other_files(paths: Sequence[Path], root: Path, known: KnownNames) -> I
             yield replace(sheet, title=title, name=sheet.name.removesuffix(path.name) + name.as_posix())
 
 # %% ../../nbs/api/samples/files.ipynb #1f789aeb
-def is_result(sheet: Sheet) -> bool:
-    "Whether `sheet` is named as a model's output, or is a sample table with its metadata."
+def is_result(title: str, path: Path) -> bool:
+    "Whether `title` names a model's output, or `path` is a sample table with its metadata."
     words = "preds?|predict[a-z]+|results?|scores?|errors?|logs?|probs?|probabilities|metrics?|oof"
-    return any(re.fullmatch(words, word) for word in split_words(sheet.title)) or os.path.exists(f"{sheet.path}.json")
+    return any(re.fullmatch(words, word) for word in split_words(title)) or os.path.exists(f"{path}.json")
 
 
 def _choose_label_sheet(sheets: list[Sheet], root: Path, known: KnownNames, *, is_given: bool) -> Sheet | None:
@@ -263,7 +276,7 @@ def _choose_label_sheet(sheets: list[Sheet], root: Path, known: KnownNames, *, i
         lambda sheet: sheet.path.parent == root,
         lambda sheet: sheet.path.suffix.lower() != ".txt",
         lambda sheet: sheet.title.lower() == "train",
-        lambda sheet: not (SPLIT_WORD.search(sheet.title) or is_result(sheet)),
+        lambda sheet: not (SPLIT_WORD.search(sheet.title) or is_result(sheet.title, sheet.path)),
         lambda sheet: _LABEL_WORD.search(sheet.title) or has_label_header(sheet),
     )
     candidates.sort(key=lambda sheet: sheet.path.suffix.lower() != ".csv")
@@ -315,6 +328,7 @@ class Inventory:
     table: Table | None = None
     table_paths: Sequence[Path] = ()
     sheets: Sequence[Sheet] = ()  # Those that are not part of `table`
+    other_paths: Sequence[Path] = ()  # The files that are neither images nor ignored
 
     @property
     def is_frame(self) -> bool:
@@ -388,7 +402,7 @@ def take_inventory(
     ]
     sheets = [*given, *islice(_read_other_files(paths, root, known), 200)]
     sheets = [sheet for sheet in sheets if not is_ignored([sheet.title], ignore)]
-    inventory = Inventory(root, listings, known, sheets=sheets)
+    inventory = Inventory(root, listings, known, sheets=sheets, other_paths=paths)
     candidates = [each for each in sheets if each in given or (source is None and table is None)]
     if isinstance(source, pd.DataFrame):
         return replace(inventory, table=read_table(source))
@@ -398,6 +412,18 @@ def take_inventory(
     return inventory
 
 # %% ../../nbs/api/samples/files.ipynb #52d43082
+def check_unread_lists(inventory: Inventory) -> None:
+    "Raise `InputError` if a file in an unsupported format is named for a split and lists images."
+    for path in inventory.other_paths:
+        is_split = find_mention(path.stem).part not in ("", "train") or SPLIT_WORD.search(path.stem)
+        is_unread = path.suffix.lower() not in TABLE_SUFFIXES + _LIST_SUFFIXES and not is_result(path.name, path)
+        if is_split and is_unread and _lists_images(path, inventory.known_names):
+            raise InputError(
+                f"{path.name!r} is named for a split and lists images, but its format is not supported. To follow it, "
+                "save it as CSV, JSON or .txt. Otherwise list it in `ignore` (--ignore)."
+            )
+
+
 def find_unused_files(
     inventory: Inventory, files: Sequence[Files], sheets: Sequence[Sheet]
 ) -> tuple[Path | None, list[str], list[Listing]]:

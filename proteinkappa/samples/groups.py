@@ -84,8 +84,10 @@ def split_side_marker(name: str) -> tuple[str, str, str]:
     return "".join(before).rstrip("_-./ "), marker, after
 
 # %% ../../nbs/api/samples/groups.ipynb #5e57ba05
-def _is_numbered(values: Iterable[str]) -> bool:
+def _can_name_units(values: Sequence[str] | Array) -> bool:
     stems = {re.sub(r"[ _-]?\d+$", "#", value) for value in values}
+    if len(stems) >= 10:
+        return all(value.isalpha() or len(value) > 5 for value in values if value)
     counters = f"{VIEW_WORDS}|[xyv]|visit|day|img|image|cell"
     return len(stems) == 1 and bool(re.fullmatch(f"(?!({counters})#)[a-z]*#", stems.pop()))
 
@@ -103,7 +105,7 @@ def _split_names(names: Sequence[str]) -> Iterator[Grouping]:
     counts, has_repeats = {len(re.findall(word, name)) for name in examples}, True
     for count in range(1, min(max(counts), 12) + 1):
         pattern = rf"(?:[\W_]*+({word})){{0,{count}}}+"
-        if count > 1 and _is_numbered(_extract(pattern, examples, 1)):
+        if count > 1 and _can_name_units(_extract(pattern, examples, 1)):
             yield Grouping(_extract(pattern, names, 1), f"id word {count}", "word")
         if has_repeats and count < max(counts):
             is_view = (_extract(rf"{pattern}[\W_]*({VIEW_WORDS})[ _-]?\d", examples) != "").mean() > 0.9
@@ -140,7 +142,7 @@ def group_by_names(ids: Sequence[str], levels: pd.DataFrame) -> list[Grouping]:
     if len(set(names)) < len(names):
         prefixes = [each for each in prefixes if each.kind == "prefix"]
         candidates += [Grouping(paths + each.values, f"the path to {each.name}", "path") for each in prefixes]
-        candidates += [Grouping(np.array(names, object), "file name", "word")] * _is_numbered(names[:1000])
+        candidates += [Grouping(np.array(names, object), "file name", "word")] * _can_name_units(names[:1000])
         stems = list(paths + np.array(stems, object))
     if any(split_side_marker(stem)[1] for stem in stems[:: len(stems) // 1000 + 1]):
         values = [(before + after) * bool(marker) for before, marker, after in map(split_side_marker, stems)]

@@ -147,6 +147,8 @@ def _mark_rows(rows: _Rows) -> pd.Series:
         }
     marks = merge_marks(rows.sources.values(), rows.table.frame.index)
     partitions.check_marks(rows.table, rows.sources, marks)
+    if marks.nunique() == len(rows.inventory.listings) == 1:
+        discovery.check_unread_lists(rows.inventory)
     return marks
 
 # %% ../../nbs/api/samples/loading.ipynb #685b7073

@@ -227,7 +227,7 @@ def read_other_sheets(
 ) -> tuple[dict[Sheet, pd.DataFrame], list[IdList]]:
     "Return the columns that each other table of `inventory` gives the rows, and the lists of ids."
     is_id, joined, lists = inventory.known_names.is_id, {}, []
-    sheets = [sheet for sheet in inventory.sheets if not is_result(sheet)]
+    sheets = [sheet for sheet in inventory.sheets if not is_result(sheet.title, sheet.path)]
     parts = parse_parts(sheet.title for sheet in sheets)
     for sheet in sheets:
         part = parts[sheet.title] or UNKNOWN * (find_mention(sheet.title).part not in ("", "train"))
