@@ -151,7 +151,7 @@ def check_marks(table: Table, sources: Mapping[str, pd.Series], marks: pd.Series
                 "expected train, valid or test, or true or false. Give the parts in `split_values` (--split-values "
                 f"0=train,1=valid,2=test). {advice} If it holds folds, name it with `fold_column` (--fold-column)."
             )
-            table.raise_for_rows(cells, is_unknown, cause)
+            table.raise_for_rows(cells, is_unknown & ~cells.duplicated(), cause)
         table.raise_for_rows(cells, (each == "") & (marks == ""), "the fold is empty.")
         for part in (part for part in HELD_OUT if (each == part).any() and not is_unknown.any()):
             cause = f"another column, directory or list marks these rows as {part}. {advice}"
@@ -227,7 +227,7 @@ def read_other_sheets(
 ) -> tuple[dict[Sheet, pd.DataFrame], list[IdList]]:
     "Return the columns that each other table of `inventory` gives the rows, and the lists of ids."
     is_id, joined, lists = inventory.known_names.is_id, {}, []
-    sheets = [sheet for sheet in inventory.sheets if not is_result(sheet)]
+    sheets = [sheet for sheet in inventory.sheets if not is_result(sheet.title, sheet.path)]
     parts = parse_parts(sheet.title for sheet in sheets)
     for sheet in sheets:
         part = parts[sheet.title] or UNKNOWN * (find_mention(sheet.title).part not in ("", "train"))
