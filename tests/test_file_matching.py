@@ -80,7 +80,7 @@ def test_class_directories_of_channel_files(tmp_path, template, channels, patter
     for options in [{"file_pattern": pattern}, {"channels": channels}] + [{}] * is_conventional:
         samples = pk.load_samples(tmp_path, **options)
         assert all(name in file for files in samples.files for name, file in zip(channels, files, strict=True))
-        assert samples.labels.cells(samples.targets) == ["Plasma membrane"] * 4 + ["nucleus"] * 4
+        assert samples.labels.format_cells(samples.targets) == ["Plasma membrane"] * 4 + ["nucleus"] * 4
 
 
 def test_unknown_endings_in_class_directories_need_an_option(tmp_path):
@@ -188,7 +188,7 @@ def test_missing_training_image_is_not_taken_from_the_test_directory(tmp_path):
 def test_any_directory_name_is_a_class(tmp_path, parent, name):
     write_images(tmp_path, [f"{parent}{each}/{id}.png" for each in (name, "control") for id in "ab"])
     samples = pk.load_samples(tmp_path, task="multilabel")
-    assert sorted(samples.labels.cells(samples.targets)) == sorted([name, name, "control", "control"])
+    assert sorted(samples.labels.format_cells(samples.targets)) == sorted([name, name, "control", "control"])
     assert (samples.folds, find_test_set(samples)) == (None, None)
 
 
@@ -287,7 +287,7 @@ def test_channel_directories_above_class_directories(tmp_path):
     write_images(tmp_path / "train", [f"{channel}/{label}/a.tif" for channel in ("DAPI", "GFP") for label in "xy"])
     for options in ({}, {"channels": ["DAPI", "GFP"]}, {"file_pattern": "train/{channel}/*/{id}.tif"}):
         samples = pk.load_samples(tmp_path, **options)
-        assert samples.labels.cells(samples.targets) == ["x", "y"]
+        assert samples.labels.format_cells(samples.targets) == ["x", "y"]
         assert get_relative_names(samples.files[1], tmp_path / "train") == ["DAPI/y/a.tif", "GFP/y/a.tif"]
 
 

@@ -338,4 +338,4 @@ def test_valid_ids_reads_every_form_of_list(tmp_path, name, text):
     (write_unsplit_dataset(tmp_path) / name).write_text(text)
     samples = load_training_samples(tmp_path, {"valid_ids": name})
     splits = make_splits(load_dataset(samples, 16, cache="none", duplicates=False), valid_ids=name)
-    assert (splits.rows(0)[1].tolist(), samples.left_out) == ([3, 4], ())
+    assert (splits.get_row_indices(0)[1].tolist(), samples.left_out) == ([3, 4], ())

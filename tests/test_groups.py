@@ -337,15 +337,15 @@ def test_marked_rows_train_validate_and_test(eyes, column, marks):
     splits = make_splits(load_images(eyes, table=table))
     test_rows = [] if column == "is_valid" else list(range(80, 96))
     assert splits.test_rows.tolist() == test_rows
-    assert splits.rows(0)[1].tolist() == list(range(60, 80))
-    assert splits.rows(0)[0].tolist() == sorted({*range(60), *range(80, 96)} - set(test_rows))
+    assert splits.get_row_indices(0)[1].tolist() == list(range(60, 80))
+    assert splits.get_row_indices(0)[0].tolist() == sorted({*range(60), *range(80, 96)} - set(test_rows))
 
 
 @pytest.mark.parametrize("marks", [["train", "train", "test"], ["train", "valid", "test"]])
 def test_cross_validation_excludes_test_rows_and_their_extra_duplicates(eyes, marks):
     table = pd.read_csv(eyes / "train.csv").assign(split=np.repeat(marks, [60, 20, 16]))
     splits = make_splits(load_images(eyes, extra=eyes, table=table), folds=4)
-    assert sorted(np.concatenate([splits.rows(fold)[1] for fold in range(4)])) == list(range(80))
+    assert sorted(np.concatenate([splits.get_row_indices(fold)[1] for fold in range(4)])) == list(range(80))
     for train, valid in map(splits.rows, range(4)):
         assert set(train % 96) == set(range(80)) - set(valid)
 
@@ -368,15 +368,15 @@ def test_extra_samples_are_matched_by_label_name_and_by_individual(eyes, tmp_pat
     samples = replace(samples, individual_names=list(map(str, range(96))))
     dataset = load_dataset(samples, 32, extra=replace(extra, individual_names=["5", "500"]))
     assert dataset.labelled.targets[96:].tolist() == [4, 3]
-    assert make_splits(dataset, valid_ids=["tr00005"]).rows(0)[0][-2:].tolist() == [95, 97]
+    assert make_splits(dataset, valid_ids=["tr00005"]).get_row_indices(0)[0][-2:].tolist() == [95, 97]
 
 
 def test_rows_that_initial_weights_trained_on_are_never_scored(own_eyes):
     dataset = load_images(own_eyes)
-    train, valid = make_splits(dataset, valid_share=0.2).rows(0)
+    train, valid = make_splits(dataset, valid_share=0.2).get_row_indices(0)
     trained = {"provenances": [create_provenance(dataset.decoded.records[train])]}
     everything = {"provenances": [create_provenance(dataset.decoded.records)]}
-    assert make_splits(dataset, seed=3, **trained).rows(0)[1].tolist() == valid.tolist()
+    assert make_splits(dataset, seed=3, **trained).get_row_indices(0)[1].tolist() == valid.tolist()
     for options in ({"folds": 3}, {"valid_ids": [dataset.ids[train[0]]]}, everything):
         with pytest.raises(pk.InputError, match="would leak"):
             make_splits(dataset, **trained | options)

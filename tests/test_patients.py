@@ -104,7 +104,7 @@ def test_predictions_are_mixed_with_the_groups_of_the_test_table(context_run, pa
     assert pd.read_csv(context_run.path / "submission.csv").diagnosis.tolist() == mixed.decisions.tolist()
     assert context_run.validation.score == context_run.score == predictor.score
 
-    ungrouped = predictor.predict(sorted((paired / "test_images").iterdir()))
+    ungrouped = predictor.predict([paired / "test_images" / f"{id}.png" for id in single.ids])
     assert "rule for single rows" in caplog.text
     np.testing.assert_array_equal(ungrouped.decisions, predictor.group_context.single_rule.predict(single.scores))
 

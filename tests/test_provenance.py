@@ -65,7 +65,7 @@ def test_the_hash_is_the_same_in_every_release():
 def test_weights_keep_their_split_on_images_that_were_saved_again(eyes, eyes_run, tmp_path):
     copy = save_again(eyes, tmp_path / "copy")
     _, splits = plan_run(copy, tmp_path / "run", {**TINY, "size": 48, "weights": eyes_run.path, "seed": 5})
-    assert [splits.dataset.ids[row] for row in splits.rows(0)[1]] == get_validation_ids(eyes_run)
+    assert [splits.dataset.ids[row] for row in splits.get_row_indices(0)[1]] == get_validation_ids(eyes_run)
     with pytest.raises(pk.InputError, match="was trained on"):
         create_learner(pk.ordinal_dls(copy, size=32, seed=7), weights=eyes_run.path)
 
@@ -93,7 +93,7 @@ def test_the_other_eyes_of_training_patients_are_noted_or_avoided(tmp_path, uses
 
     options = {**TINY, "weights": run.path}
     _, splits = plan_run(right, tmp_path / "next", options)
-    assert (splits.rows(0)[1] < 40).sum() <= run.summary["rows"]
+    assert (splits.get_row_indices(0)[1] < 40).sum() <= run.summary["rows"]
     assert GROUP_NOTE not in str(splits.notes)
     assert GROUP_NOTE in str(plan_run(right, tmp_path / "next", options | {"folds": 3})[1].notes)
 

@@ -102,7 +102,7 @@ def test_labels_round_trip(root, seed):
     separator = rng.choice(["|", ";"] if seed % 3 == 2 else ["|", ";", " ", ","])
     sets = [names, *(rng.choice(names, rng.integers(1, 4), replace=False).tolist() for _ in IDS[1:])]
     samples = load_text(root, pd.DataFrame({"id": IDS, "label": map(separator.join, sets)}).to_csv(index=False))
-    assert [set(cell.split(separator)) for cell in samples.labels.cells(samples.targets)] == list(map(set, sets))
+    assert [set(cell.split(separator)) for cell in samples.labels.format_cells(samples.targets)] == list(map(set, sets))
 
 
 def test_classes_sort_as_numbers_and_ignore_case(root):
@@ -219,7 +219,7 @@ def test_workbook_beside_subdirectories_is_the_label_table(tmp_path):
 def test_titles_totals_and_missing_headers_are_handled(root, before, separator, after):
     rows = [(id, grade) for id, grade in zip(IDS, GRADES, strict=True) if " " not in id]
     samples = load_text(root, before + "".join(separator.join(row) + "\n" for row in rows) + after, task="ordinal")
-    assert list(zip(samples.ids, samples.labels.cells(samples.targets), strict=True)) == rows
+    assert list(zip(samples.ids, samples.labels.format_cells(samples.targets), strict=True)) == rows
 
 
 @pytest.mark.parametrize("header", ["", "scan,KL\n"])

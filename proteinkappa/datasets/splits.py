@@ -54,7 +54,7 @@ class Splits:
         "The labelled rows that are marked as test; they never train or validate."
         return np.flatnonzero(self.assigned == TEST)
 
-    def rows(self, fold: int) -> tuple[Array, Array]:
+    def get_row_indices(self, fold: int) -> tuple[Array, Array]:
         "The training and validation rows of `fold`."
         if not 0 <= fold < len(self):
             raise InputError(f"There is no fold {fold}: the folds are 0 to {len(self) - 1}.")
@@ -75,7 +75,7 @@ class Splits:
 
 # %% ../../nbs/api/datasets/splits.ipynb #61f0a3cb
 def _list_leaks(splits: Splits) -> list[str]:
-    group_ids, folds = splits.dataset.group_ids, [splits.rows(fold) for fold in range(len(splits))]
+    group_ids, folds = splits.dataset.group_ids, [splits.get_row_indices(fold) for fold in range(len(splits))]
     fitted_groups = group_ids[: len(splits.assigned)][splits.assigned >= ALWAYS_TRAIN]
     counts = {
         "validation": sum(np.isin(group_ids[valid], group_ids[train]).sum() for train, valid in folds),
@@ -105,7 +105,7 @@ def _list_shifts(splits: Splits) -> list[str]:
 
 # %% ../../nbs/api/datasets/splits.ipynb #4b24f640
 def _describe_splits(splits: Splits) -> list[str]:
-    dataset, assigned, (train, valid) = splits.dataset, splits.assigned, splits.rows(0)
+    dataset, assigned, (train, valid) = splits.dataset, splits.assigned, splits.get_row_indices(0)
     counts = {
         "train": len(train),
         "validate": len(valid),
@@ -231,7 +231,7 @@ RARE_CLASS_ROW_COUNT = 10
 
 def _log_warnings(splits: Splits) -> None:
     samples = splits.dataset.samples
-    counts = zip(samples.labels.shown, samples.labels.indicator(samples.targets).sum(0), strict=True)
+    counts = zip(samples.labels.display_names, samples.labels.indicator(samples.targets).sum(0), strict=True)
     if rare := [f"{name} ({count})" for name, count in counts if count < RARE_CLASS_ROW_COUNT]:
         log.warning("Rare classes, whose scores will be noisy: %s.", ", ".join(rare[:30]) + ", ..." * (len(rare) > 30))
     if (largest := np.bincount(splits.dataset.duplicate_ids[: len(samples)]).max()) > max(len(samples) / 5, 1):
@@ -310,7 +310,7 @@ def make_splits(
     is_trained = np.array([_find_trained_rows(dataset, each) for each in provenances])
     is_shared = np.array([_extend_to_groups(dataset, each.match_individuals(names)) for each in provenances])
     splits = _split_for_models(dataset, is_trained, is_shared, usual_folds, options)
-    if splits.assigned.max() < 0 or not all(len(splits.rows(fold)[0]) for fold in range(len(splits))):
+    if splits.assigned.max() < 0 or not all(len(splits.get_row_indices(fold)[0]) for fold in range(len(splits))):
         raise InputError("The split leaves no rows for training, or none for validation.")
     splits = _choose_initial_models(splits, is_trained, is_shared)
     _log_warnings(splits)

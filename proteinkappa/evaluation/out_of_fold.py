@@ -179,7 +179,10 @@ def load_validation(directory: Path, summary: Mapping[str, Any]) -> Validation:
     "The validation of the run in `directory`, whose summary is `summary`."
     labels = labels_from_dict(read_manifest(directory / "predictor")["labels"])
     requested = {"rule": summary["rule"]["method"], **summary["settings"], **summary.get("requested_settings", {})}
-    held_out, group_context = load_out_of_fold(directory / "held-out.npz"), requested.get("group_context", False)
+    held_out, group_context = (
+        load_out_of_fold(directory / "held-out.npz"),
+        summary["settings"].get("group_context", False),
+    )
     validation = fit_and_score_rule(held_out, labels, requested["rule"], group_context=group_context)
     return replace(validation, measured_on=summary["measured_on"], notes=summary["notes"])
 

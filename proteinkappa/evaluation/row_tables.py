@@ -25,10 +25,10 @@ def tabulate_out_of_fold(validation: Validation, header: Sequence[str]) -> pd.Da
     return create_frame(
         (header[0], validation.ids),
         ("fold", held_out.folds),
-        (label_name, labels.cells(held_out.targets)),
+        (label_name, labels.format_cells(held_out.targets)),
         *get_score_columns(labels, validation.outputs),
         ("group", held_out.units if held_out.groups is None else held_out.groups),
-        ("predicted", labels.cells(validation.decisions)),
+        ("predicted", labels.format_cells(validation.decisions)),
     )
 
 # %% ../../nbs/api/evaluation/row_tables.ipynb #b632a02a
@@ -37,8 +37,8 @@ def tabulate_predictions(evaluation: Evaluation) -> pd.DataFrame:
     labels = evaluation.labels
     return create_frame(
         ("id", evaluation.ids),
-        ("label", labels.cells(evaluation.targets)),
-        ("predicted", labels.cells(evaluation.decisions)),
+        ("label", labels.format_cells(evaluation.targets)),
+        ("predicted", labels.format_cells(evaluation.decisions)),
         *get_score_columns(labels, evaluation.outputs),
         *get_probability_columns(labels, evaluation.probabilities),
     )
@@ -51,7 +51,7 @@ def tabulate_label_issues(evaluation: Evaluation, id_name: str = "id") -> pd.Dat
     issues, labels = rank_label_issues(evaluation.probabilities, evaluation.targets), evaluation.labels
     return create_frame(
         (id_name, np.array(evaluation.ids)[issues.rows]),
-        ("label", labels.cells(evaluation.targets[issues.rows])),
-        ("suggested", labels.cells(issues.suggested)),
+        ("label", labels.format_cells(evaluation.targets[issues.rows])),
+        ("suggested", labels.format_cells(issues.suggested)),
         ("issue_score", issues.scores.round(4)),
     )

@@ -83,7 +83,7 @@ def fill_sample(sample: Table, ids: Sequence[str], decisions: Array, labels: Lab
     "`sample` with the `decisions` for `ids` in its answer columns."
     answers = get_answer_columns(sample, labels)
     decisions = decisions[_match_rows(ids, sample, answers)]
-    columns = list(decisions.astype(int).T) if len(answers) > 1 else [labels.cells(decisions)]
+    columns = list(decisions.astype(int).T) if len(answers) > 1 else [labels.format_cells(decisions)]
     frame = sample.frame.copy()
     for name, cells in zip(answers, columns, strict=True):
         frame[name] = cells

@@ -53,7 +53,9 @@ def _load_rows(data: Data, size: Size, options: LoaderOptions) -> list[Row]:
     dataset = load_dataset(samples, size, geometry=options, **select_options(options, DatasetOptions))
     if fold is not None and not options.get("folds"):
         options = {**options, "folds": get_default_fold_count(dataset)}
-    return create_rows(dataset, *make_splits(dataset, **select_options(options, SplitOptions)).rows(fold or 0))
+    return create_rows(
+        dataset, *make_splits(dataset, **select_options(options, SplitOptions)).get_row_indices(fold or 0)
+    )
 
 # %% ../../nbs/api/loaders/dataloaders.ipynb #505ad245
 @accepts_options(LoaderOptions)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from ..base.messages import InputError
 from .backbones import create_backbone, get_pretrained_config, split_backbone_parameters
 from .depthwise import replace_depthwise_layers
-from .heads import create_head, create_pooling
+from .heads import create_head, create_pooling, pool_regions
 from .pointwise import replace_pointwise_layers
 from .tiles import compute_in_tiles
 
@@ -42,6 +42,9 @@ class ModelSpec:
     window: int | None = None  # Such a backbone trained on patches of this side, so it sees larger inputs in windows
 
 # %% ../../nbs/api/models/network.ipynb #a2100682
+_BACKBONE_POOLS = ("body", "regions")
+
+
 class Network(nn.Module):
     "The model that `spec` describes, with the backbone's weights from the file `weights` if that is given."
 
@@ -54,7 +57,7 @@ class Network(nn.Module):
         )
         self.pool = create_pooling(spec.pool)
         feature_count = self.body.num_features * (2 if spec.pool == "avgmax" else 1)
-        if spec.pool == "body":
+        if spec.pool in _BACKBONE_POOLS:
             feature_count = getattr(self.body, "head_hidden_size", None) or feature_count
         layer_norm = spec.pool in ("avgmax", "gem")  # These can be far larger than the average used in pretraining
         self.head = create_head(
@@ -79,9 +82,12 @@ class Network(nn.Module):
         parts = [[each.float() for each in part] if isinstance(part, list) else part.float() for part in parts]
         device_type = (parts[0][0] if isinstance(parts[0], list) else parts[0]).device.type  # A list is of branches
         with torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext():
+            is_map = isinstance(parts[0], Tensor) and parts[0].ndim == 4 and parts[0].shape[1] == self.body.num_features
+            if self.spec.pool == "regions" and self.spec.head == "sigmoid" and is_map and not self.training:
+                return pool_regions(lambda each: self.head(self.body.forward_head(each)), torch.cat(parts, 3))
             pooled = [
                 self.body.forward_head(part)
-                if self.spec.pool == "body"
+                if self.spec.pool in _BACKBONE_POOLS
                 else self.pool(self.as_feature_map(part, shape))
                 for part in parts
             ]

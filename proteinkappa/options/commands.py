@@ -155,7 +155,7 @@ class OfflineOptions(TypedDict, total=False):
     "Target"
 
     arch: Annotated[
-        Sequence[str] | None, Option("a timm backbone; by default those of the fast recipe", repeatable=True)
+        Sequence[str] | None, Option("a timm backbone; by default those of fast, accurate and best", repeatable=True)
     ]
     python: Annotated[str, Option("the Python version of the offline machine", "3.12")]
 

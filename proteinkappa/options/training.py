@@ -110,7 +110,10 @@ class ModelOptions(TypedDict, total=False):
     ]
     pretrained: Annotated[bool, Option("start from pretrained weights", True)]
     pool: Annotated[
-        Literal["body", "avg", "avgmax", "gem"], Option("the global pooling; body is the backbone's own", "body")
+        Literal["body", "regions", "avg", "avgmax", "gem"],
+        Option(
+            "the global pooling; body is the backbone's own, and regions also finds a class in a small area", "body"
+        ),
     ]
     head: Annotated[HeadName | None, Option("the output layer for grades; by default it follows the loss")]
     hidden: Annotated[int, Option("the width of a hidden layer in the head; 0 for none", 0, minimum=0)]
@@ -167,6 +170,9 @@ class RecipeOptions(BatchOptions, ModelOptions, OptimisationOptions, total=False
     arch: Annotated[
         str, Option("the backbone: any timm name; a custom model needs `learner_factory`", "resnet18.a1_in1k")
     ]
+    blend_arch: Annotated[
+        str | None, Option("a second backbone, which trains on the same split and is blended with the first; or none")
+    ]
     size: Annotated[
         int | Sequence[int], Option("the images' side in pixels, or their height and width", 256, parse=parse_size)
     ]
@@ -207,7 +213,7 @@ class RunOptions(TypedDict, total=False):
     "Run"
 
     recipe: Annotated[
-        Literal["fast", "accurate", "reference"] | RecipeSettings,
+        Literal["fast", "accurate", "best", "reference"] | RecipeSettings,
         Option("the defaults of the recipe's options", "fast"),
     ]
     epochs: Annotated[int | None, Option("shorten or extend the recipe's stages to this many epochs", minimum=1)]

@@ -35,7 +35,12 @@ from proteinkappa.reports.plots import (
 # %% ../../nbs/api/reports/evaluation_files.ipynb #054323e5
 def plot_evaluation(evaluation: Evaluation) -> dict[str, Figure]:
     "The figures of `evaluation`, by file name without suffix."
-    outputs, targets, rule, names = evaluation.outputs, evaluation.targets, evaluation.rule, evaluation.labels.shown
+    outputs, targets, rule, names = (
+        evaluation.outputs,
+        evaluation.targets,
+        evaluation.rule,
+        evaluation.labels.display_names,
+    )
     figures = {}
     if targets.ndim == 2:
         figures["scores-and-thresholds"] = plot_score_histograms(outputs, targets, rule, names)

@@ -202,7 +202,7 @@ def finish_run(directory: Path, jobs: Sequence[FoldJob], settings: Mapping[str, 
         complete_count, len(jobs), selects_epoch=selects_epoch, synthetic=(samples.root / SYNTHETIC).exists()
     )
     refit_notes = ["The predictor is one model refitted on all rows; the score is that of the folds."]
-    facts = {
+    summary_fields = {
         "complete": complete_count == len(jobs),
         "notes": [*collapse_notes, *splits.notes, *caveats, *refit_notes * (not models[-1].out_of_fold)],
         "data_description": [*samples.describe(), *splits.describe()],
@@ -211,7 +211,7 @@ def finish_run(directory: Path, jobs: Sequence[FoldJob], settings: Mapping[str, 
         **_record_settings(settings, models[0], predictor, splits),
         "history": [model.history for model in loaded.values() if model.out_of_fold],
     }
-    results = RunResults(predictor, validation, facts, test, test_part, rules, samples)
+    results = RunResults(predictor, validation, summary_fields, test, test_part, rules, samples)
     return run_on_rank_zero(lambda: write_results(directory, results))
 
 # %% ../../nbs/api/runs/aggregation.ipynb #91028085

@@ -125,9 +125,9 @@ def create_blend(sources: Sequence[BlendSource], weights: Sequence[float] | None
         notes.append("The runs' saved test scores cannot be blended, so there is no submission. Write it with predict.")
     settings = {"runs": [each.name for each in sources], "weights": used, "rule": predictor.rule.method}
     settings |= {name: sources[0].settings.get(name) for name in ("group", "group_count", "data")}
-    facts = {"complete": True, "notes": notes, "findings": sources[0].findings, "history": []}
-    facts |= {"settings": settings | {"group_context": bool(context)}, "requested_settings": {"rule": rule}}
-    return RunResults(predictor, predictor.validation, facts, test, _blend_test_parts(sources, used))
+    summary_fields = {"complete": True, "notes": notes, "findings": sources[0].findings, "history": []}
+    summary_fields |= {"settings": settings | {"group_context": bool(context)}, "requested_settings": {"rule": rule}}
+    return RunResults(predictor, predictor.validation, summary_fields, test, _blend_test_parts(sources, used))
 
 # %% ../../nbs/api/runs/blending.ipynb #33a6884e
 class BlendFunctionOptions(BlendOptions, CustomCodeOptions, total=False):
@@ -167,7 +167,7 @@ def blend(runs: Sequence[PathLike | Predictor], out: PathLike, **options: Unpack
     sources = list(map(partial(read_blend_source, code=select_options(options, CustomCodeOptions)), runs))
     results = create_blend(sources, None if isinstance(numbers, str) else weights, given["rule"])
     with directory.locked():
-        directory.begin(results.facts["settings"], resume=False, overwrite=given["overwrite"])
+        directory.start_run(results.summary_fields["settings"], resume=False, overwrite=given["overwrite"])
         write_results(directory.path, results)
-        directory.end()
+        directory.delete_checkpoints()
     return Run(directory.path, **merge_code(sources))

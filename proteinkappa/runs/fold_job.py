@@ -63,8 +63,10 @@ class FoldJob:
     def get_rows(self) -> tuple[Array, Array]:
         "The training and validation rows. The refit's few validation rows serve only to check its predictor."
         if self.fold is not None:
-            return self.splits.rows(self.fold)
-        rows = reduce(np.union1d, (side for fold in range(len(self.splits)) for side in self.splits.rows(fold)))
+            return self.splits.get_row_indices(self.fold)
+        rows = reduce(
+            np.union1d, (side for fold in range(len(self.splits)) for side in self.splits.get_row_indices(fold))
+        )
         return rows, rows[:4]
 
 # %% ../../nbs/api/runs/fold_job.ipynb #a5590d59

@@ -94,7 +94,7 @@ def describe_factory_learner(learn: Any) -> dict[str, Any]:
         **{name: getattr(learn, name) for name in ("moms", "train_bn", "wd_bn_bias")},
     }
     return settings | {
-        f"operations of the model and loss ({libraries})": _digest_operations(learn),
+        f"digest of the operations of the model and loss ({libraries})": _digest_operations(learn),
         f"callback settings ({libraries})": [text for each in known if "=" in (text := _describe_object(each))],
         f"optimiser settings ({libraries})": str({name: group[name] for name in group if name != "params"}),
     }

@@ -83,7 +83,7 @@ def gather_offline(folder: PathLike, archs: Sequence[str] | None = None, *, pyth
     folder : path
         The output directory.
     archs : list of str, optional
-        The timm models; by default those of the `fast` recipe.
+        The timm models; by default those of the recipes `fast`, `accurate` and `best`.
     python : str, default='3.12'
         The kernel's Python version.
 
@@ -97,7 +97,7 @@ def gather_offline(folder: PathLike, archs: Sequence[str] | None = None, *, pyth
     >>> pk.gather_offline("proteinkappa-offline", ["resnet34"])
     """
     folder = Path(folder)
-    for arch in archs or {recipe.arch for recipe in RECIPES["fast"].values()}:
+    for arch in archs or {arch for name in ("fast", "accurate", "best") for arch in RECIPES[name]["ordinal"].archs}:
         source = find_weights(arch)
         with write_atomically(folder / get_weights_filename(arch)) as temporary:
             shutil.copyfile(source, temporary)

@@ -60,6 +60,11 @@ class Recipe:
         check_options(vars(self), RecipeOptions)
 
     @property
+    def archs(self) -> tuple[str, ...]:
+        "The backbones, in the order in which they train."
+        return (self.arch, self.blend_arch) if self.blend_arch else (self.arch,)
+
+    @property
     def plan(self) -> tuple[Stage, ...]:
         "`stages`, followed by `kappa_epochs` epochs on the kappa loss."
         return (*self.stages, Stage(self.kappa_epochs, rate=0.1, loss="kappa")) if self.kappa_epochs else self.stages
@@ -98,6 +103,17 @@ _IMAGE_KIND_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
     },
 }
 
+# %% ../../nbs/api/runs/recipes.ipynb #47afa25f
+_BEST = {
+    "arch": "convnext_tiny.in12k_ft_in1k",
+    "blend_arch": "tf_efficientnetv2_s.in21k_ft_in1k",
+    "size": 512,
+    "bs": 16,
+    "lr": None,
+    "train_stem": True,
+}
+_IMAGE_KIND_OPTIONS["best"] = {kind: options | _BEST for kind, options in _IMAGE_KIND_OPTIONS["accurate"].items()}
+
 # %% ../../nbs/api/runs/recipes.ipynb #fd7b4db2
 _FAST_FUNDUS_GRADING = {
     **_FAST_PHOTO,
@@ -111,18 +127,20 @@ _FAST_FUNDUS_GRADING = {
 MIN_FIELD_SIZE = 384
 _FIELDS = {"size": 512, "enlarge": 1, "bs": 16, "lr": 3e-4, "augment": "patches", "train_stem": False}
 _FIELD_OPTIONS: dict[str, dict[str, Any]] = {
-    "fast": {**_FIELDS, "patch_size": 160, "usual_tta": "none", "stages": (Stage(10),)},
-    "accurate": {**_ACCURATE, **_FIELDS, "patch_size": 192, "usual_tta": "half_turn", "stages": (Stage(14),)},
+    "fast": {**_FIELDS, "patch_size": 160, "usual_tta": "none", "stages": (Stage(16),)},
+    "accurate": {**_ACCURATE, **_FIELDS, "patch_size": 192, "usual_tta": "half_turn", "stages": (Stage(20),)},
 }
+_FIELD_OPTIONS["best"] = _FIELD_OPTIONS["accurate"] | _BEST | {"size": 1024, "patch_size": 256, "usual_tta": "flips"}
+_FIELD_CLASS_OPTIONS = {"loss": "bce", "pool": "regions", "rule": "prevalence"}
 
 
 def create_recipe(name: str, task: str, image_kind: str, *, has_fields: bool = False) -> Recipe:
-    "The recipe `name`, which is `fast` or `accurate`, for `task` and `image_kind`."
+    "The recipe `name`, which is not `reference`, for `task` and `image_kind`."
     is_fast_fundus_grading = (name, task, image_kind) == ("fast", "ordinal", "fundus")
     options: dict[str, Any] = _FAST_FUNDUS_GRADING if is_fast_fundus_grading else _IMAGE_KIND_OPTIONS[name][image_kind]
     if has_fields:
-        options = {**_FIELD_OPTIONS[name], **({"loss": "bce", "rule": "prevalence"} if task == "multilabel" else {})}
-    return Recipe(IMAGE_KINDS[image_kind].arch, **{"keep_proportions": True, **_TASK_OPTIONS[task], **options})
+        options = {**_FIELD_OPTIONS[name], **(_FIELD_CLASS_OPTIONS if task == "multilabel" else {})}
+    return Recipe(**{"arch": IMAGE_KINDS[image_kind].arch, "keep_proportions": True, **_TASK_OPTIONS[task], **options})
 
 # %% ../../nbs/api/runs/recipes.ipynb #de8334da
 _PROTEIN_REFERENCE = Recipe(
@@ -205,7 +223,7 @@ def _get_named_recipe(
 def _get_implied_options(recipe: Recipe, changes: Mapping[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {"enlarge": None, "keep_proportions": False} if "size" in changes else {}
     if changes.get("patch_size") and isinstance(recipe.size, int):
-        implied["size"] = max(recipe.size, 512, 2 * changes["patch_size"])
+        implied["size"] = max(recipe.size, _FIELD_OPTIONS["fast"]["size"], 2 * changes["patch_size"])
     heads = {changes.get("head", recipe.head), recipe.head}
     if len(heads) > 1 and not heads <= {None, "regression", "bounded"}:
         implied["loss"] = None
@@ -244,5 +262,6 @@ def choose_recipe(
         crop=IMAGE_KINDS[image_kind].crop if recipe.crop is None else recipe.crop,
         usual_tta=recipe.usual_tta or IMAGE_KINDS[image_kind].tta,
         oversample=None if recipe.oversample == "none" else recipe.oversample,
+        blend_arch=None if recipe.blend_arch in ("none", recipe.arch) else recipe.blend_arch,
         stages=recipe.stages if epochs is None else resize_stages(recipe.stages, epochs),
     )

@@ -40,7 +40,7 @@ class RunResults:
 
     predictor: Predictor
     validation: Validation
-    facts: Mapping[str, Any]  # For the summary: complete, notes, findings, settings and history, at least
+    summary_fields: Mapping[str, Any]  # For the summary: complete, notes, findings, settings and history, at least
     test: Predictions | None = None  # For the submission
     test_part: OutOfFoldPredictions | None = None  # Labelled rows that are marked as test
     other_rules: Mapping[str, Rule] = field(default_factory=dict)  # Each gets a submission of its own
@@ -85,10 +85,14 @@ def _summarise(results: RunResults, test: Evaluation | None, files: list[str]) -
         "format": RUN_FORMAT,
         **summarise_validation(results.validation),
         "test": test and test.to_dict(),
-        **results.facts,
+        **results.summary_fields,
         "notes": list(
             dict.fromkeys(
-                [*describe_chance_level(results.validation), *results.validation.notes, *results.facts["notes"]]
+                [
+                    *describe_chance_level(results.validation),
+                    *results.validation.notes,
+                    *results.summary_fields["notes"],
+                ]
             )
         ),
         "versions": {"proteinkappa": __version__, "python": platform.python_version(), **libraries},

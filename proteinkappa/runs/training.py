@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from ..base.files import PathLike, read_json
-from ..base.messages import InputError
+from ..base.messages import InputError, log
 from ..datasets.splits import Splits
 from ..evaluation.run import Run
+from ..options.datasets import SplitOptions
 from ..options.declarations import accepts_options, apply_defaults, select_options
 from ..options.training import CustomTrainingOptions, RecipeOptions, TrainOptions
-from .planning import choose_refit, describe_settings, plan_run
+from .planning import choose_refit, choose_splits, describe_settings, plan_run
 from .recipes import Recipe
 from .run_directory import RunDirectory
 from ..samples.loading import Data
@@ -49,6 +50,29 @@ def _train_models(jobs: Sequence[Any], devices: Sequence[Any], *, refit: bool) -
         train_folds([job], devices)
     return [*jobs, job]
 
+# %% ../../nbs/api/runs/training.ipynb #0532732f
+def _train_backbones(directory: RunDirectory, job: Any, options: TrainOptions, device: Any) -> None:
+    from proteinkappa.runs.backbone_runs import blend_backbone_runs, estimate_cpu_hours
+    from proteinkappa.training.distributed import all_reduce_any, run_on_rank_zero
+
+    dataset, runs = job.splits.dataset, list[Run]()
+    recipes = [replace(job.recipe, arch=arch, blend_arch=None) for arch in job.recipe.archs]
+    if device.type == "cpu":
+        hours = sum(estimate_cpu_hours(replace(job, recipe=each)) for each in recipes)
+        log.warning("Training two backbones will take about %.1f hours on this CPU. `max_hours` sets a limit.", hours)
+    for number, recipe in enumerate(recipes):
+        if runs and all_reduce_any(job.deadline is not None and time.time() > job.deadline):
+            break
+        log.info("Backbone %d of %d: %s", number + 1, len(recipes), recipe.arch)
+        splits = choose_splits(dataset, recipe, select_options(options, SplitOptions)) if runs else job.splits
+        own_options: Any = {**options, "resume": True, "overwrite": False}
+        runs.append(
+            _execute_run(RunDirectory(directory.work / f"backbone-{number}"), recipe, splits, own_options, job.deadline)
+        )
+        if not run_on_rank_zero(lambda: runs[-1].summary["complete"]):
+            break
+    run_on_rank_zero(lambda: blend_backbone_runs(directory.path, runs, job.recipe, dataset.samples))
+
 # %% ../../nbs/api/runs/training.ipynb #ed6464c5
 def _execute_run(
     directory: RunDirectory, recipe: Recipe, splits: Splits, options: TrainOptions, deadline: float | None
@@ -61,13 +85,15 @@ def _execute_run(
     from proteinkappa.runs.workers import select_devices
     from proteinkappa.training.distributed import run_on_rank_zero
 
-    def begin() -> bool:
-        lock.enter_context(directory.locked())
-        return directory.begin(settings, resume=options["resume"], overwrite=options["overwrite"])
+    given, options = options, apply_defaults(options, TrainOptions)
 
-    def end() -> None:
+    def start_run() -> bool:
+        lock.enter_context(directory.locked())
+        return directory.start_run(settings, resume=options["resume"], overwrite=options["overwrite"])
+
+    def finish() -> None:
         if Run(directory.path).summary["complete"]:
-            directory.end()
+            directory.delete_checkpoints()
 
     settings, devices = describe_settings(recipe, splits, options), select_devices(options["devices"])
     custom = {
@@ -80,13 +106,14 @@ def _execute_run(
     if options["learner_factory"]:  # Its choices are settings too, which must not change on resuming
         settings["learner"] = describe_factory_learner(create_fold_learner(jobs[0], select_device("cpu")))
     with ExitStack() as lock:
-        if run_on_rank_zero(begin):
-            trained = _train_models(jobs, devices, refit=bool(options["refit"]))
-            finish_run(directory.path, trained, settings, devices[0])
-            run_on_rank_zero(end)
-        else:
-            update_submission(Run(directory.path, **create_custom_code(jobs[0])), splits, recipe, devices[0])
-    return Run(directory.path, **create_custom_code(jobs[0]))
+        is_unfinished = run_on_rank_zero(start_run)
+        if is_unfinished and recipe.blend_arch:
+            _train_backbones(directory, jobs[0], given, devices[0])
+        elif is_unfinished:
+            finish_run(directory.path, _train_models(jobs, devices, refit=bool(options["refit"])), settings, devices[0])
+        update_submission(run := Run(directory.path, **create_custom_code(jobs[0])), splits, recipe, devices[0])
+        run_on_rank_zero(finish)
+    return run
 
 # %% ../../nbs/api/runs/training.ipynb #ea3b86fd
 @accepts_options(TrainOptions, from_recipe=RecipeOptions)
@@ -122,8 +149,7 @@ def train(data: Data, out: PathLike, **options: Unpack[TrainOptions]) -> Run:
         directory.check(resume=resolved["resume"], overwrite=resolved["overwrite"])
     deadline = max_hours and start_time + 0.98 * 3600 * max_hours - 8  # The remainder is for saving and the report
     recipe, splits = plan_run(data, directory.path, options)
-    resolved["refit"] = choose_refit(splits, options)
-    return _execute_run(directory, recipe, splits, resolved, deadline)
+    return _execute_run(directory, recipe, splits, {**options, "refit": choose_refit(splits, options)}, deadline)
 
 # %% ../../nbs/api/runs/training.ipynb #fac11621
 @accepts_options(TrainOptions, from_recipe=RecipeOptions)

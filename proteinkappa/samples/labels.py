@@ -36,7 +36,7 @@ class Labels(ABC):
     methods: ClassVar[tuple[str, ...]]
 
     @property
-    def shown(self) -> tuple[str, ...]:
+    def display_names(self) -> tuple[str, ...]:
         "The display names."
         return self.titles or self.names
 
@@ -54,12 +54,12 @@ class Labels(ABC):
         "Each row's decision as label names."
 
     @abstractmethod
-    def cells(self, decisions: Array) -> list[str]:
+    def format_cells(self, decisions: Array) -> list[str]:
         "Each row's decision as the text of a table cell."
 
     def format_values(self, decisions: Array) -> list[Any]:
         "Each row's decision as the value that pandas reads from its table cell."
-        return self.cells(decisions)
+        return self.format_cells(decisions)
 
     @abstractmethod
     def compute_scores(self, outputs: Array) -> Array:
@@ -115,7 +115,7 @@ class MultiLabels(Labels):
     def decode(self, decisions: Array) -> list[Any]:
         return [[self.names[column] for column in np.flatnonzero(row)] for row in decisions]
 
-    def cells(self, decisions: Array) -> list[str]:
+    def format_cells(self, decisions: Array) -> list[str]:
         return [self.separator.join(names) for names in self.decode(decisions)]
 
     def compute_scores(self, outputs: Array) -> Array:
@@ -159,12 +159,12 @@ class Grades(Labels):
     def decode(self, decisions: Array) -> list[Any]:
         return [self.names[grade] for grade in decisions]
 
-    def cells(self, decisions: Array) -> list[str]:
+    def format_cells(self, decisions: Array) -> list[str]:
         return self.decode(decisions)
 
     def format_values(self, decisions: Array) -> list[Any]:
         are_integers = all(re.fullmatch(r"[+-]?[0-9]+", name) for name in self.names)
-        return list(map(int if are_integers else str, self.cells(decisions)))
+        return list(map(int if are_integers else str, self.format_cells(decisions)))
 
     def compute_scores(self, outputs: Array) -> Array:
         return as_grade_scores(outputs)
