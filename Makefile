@@ -58,7 +58,9 @@ bench: setup
 	$(if $(DATA),python -m benchmarks.rules $(DATA)/scores)
 	$(if $(DATA),python -m benchmarks.commands $(DATA))
 	$(if $(DATA),python -m benchmarks.recipes $(DATA))
+	$(if $(DATA),python -m benchmarks.adaptation $(DATA))
 	python -m benchmarks.pipeline
+	python -m benchmarks.patches
 	python -m benchmarks.scaling
 
 bench-gpu: setup

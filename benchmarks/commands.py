@@ -11,7 +11,7 @@ import proteinkappa as pk
 from benchmarks.datasets import DATASET_NAMES, create_competition, score_other_cameras, score_submission
 from benchmarks.measure import PROTEINKAPPA, Measurement, measure_command, measure_module, print_header, print_row
 
-PIPELINES = ["stock", "tuned", "fast", "accurate", "reference"]
+PIPELINES = ["stock", "tuned", "fast", "accurate", "best", "reference"]
 
 
 def measure_pipeline(pipeline: str, name: str, root: Path, output_directory: Path) -> Measurement:

@@ -46,7 +46,7 @@ def create_competition(data: Path, name: str, directory: Path) -> tuple[Path, pd
         train, test = (table.iloc[rows] for rows in next(splits))
     source = "train" if (data / name / "train").is_dir() else "train_images"
     for subdirectory, part in [(source, train), (source.replace("train", "test"), test)]:
-        (directory / subdirectory).mkdir(parents=True)
+        (directory / subdirectory).mkdir(parents=True, exist_ok=True)
         ids = set(part.iloc[:, 0])
         for path in (data / name / source).iterdir():
             if path.stem in ids or path.stem.rpartition("_")[0] in ids:

@@ -63,7 +63,7 @@ def list_trials(name: str, recipe: str, arguments: argparse.Namespace) -> list[T
     """`recipe` with each seed; or beside each of its alternatives, on the same folds."""
     if arguments.alternatives is not None:
         fold_count = 2 if name == "yeast" else 3  # Each yeast protein has two training fields
-        changes: list[dict[str, Any]] = [{}, *(arguments.alternatives or ALTERNATIVES[recipe])]
+        changes: list[dict[str, Any]] = [{}, *(arguments.alternatives or ALTERNATIVES.get(recipe, COMMON_ALTERNATIVES))]
         return [Trial(name, {"recipe": recipe, "folds": fold_count, **each}) for each in changes]
     split = {"valid_share": arguments.valid_share} if arguments.valid_share else {}
     seeds = arguments.seeds or range(3 if recipe == "fast" else 1)
@@ -82,7 +82,9 @@ if __name__ == "__main__":
         help="""compare each recipe with changes to it, such as '{"epochs": 5}'; a built-in list by default""",
     )
     parser.add_argument("--datasets", nargs="+", choices=DATASET_NAMES, default=DATASET_NAMES)
-    parser.add_argument("--recipes", nargs="+", choices=["fast", "accurate"], default=["fast", "accurate"])
+    parser.add_argument(
+        "--recipes", nargs="+", choices=["fast", "accurate", "best", "reference"], default=["fast", "accurate"]
+    )
     parser.add_argument("--seeds", nargs="+", type=int, help="by default three for fast, and one for accurate")
     parser.add_argument("--valid-share", type=float, help="train one model with this validation share")
     parser.add_argument("--workers", type=int, default=1, help="the number of processes that share the device")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import pandas as pd
 
 import proteinkappa as pk
 from benchmarks.files import make_files
@@ -48,6 +49,12 @@ def measure_commands(data: Path, other_data: Path, directory: Path) -> dict[str,
         "`predict`, four models, a tenth of the rows": command("predict", blend, data, "--out", output),
         "`predict`, one image": command("predict", blend, image, "--out", directory / "one.csv"),
         "`evaluate`, two models, as many other rows": command("evaluate", run, other_data),
+        "`evaluate --per-group --by`": command("evaluate", run, other_data, "--per-group", "--by", "site"),
+        "`recalibrate`, as many other rows": command("recalibrate", run, other_data, "--out", directory / "adapted"),
+        "`blend --weights auto`": command("blend", run, run, "--weights", "auto", "--out", directory / "auto"),
+        "`train --weights --group-context`, one epoch": command(
+            "train", data, "--out", directory / "next", "--weights", run, "--size", 32, "--group-context", *TINY_FLAGS
+        ),
         "`compare`": command("compare", run, blend),
         "`export`": command("export", run, "--out", onnx_file),
         "`predict`, one image, ONNX": command("predict", onnx_file, image, "--out", directory / "onnx.csv"),
@@ -79,6 +86,9 @@ def benchmark_features(directory: Path) -> None:
     for row_count in (3_000, 30_000):
         data = pk.make_graded(directory / str(row_count) / "data", row_count, row_count // 10)
         other_data = pk.make_graded(data.with_name("other"), row_count, 1, seed=1)
+        for path in (data / "train.csv", other_data / "train.csv"):
+            table = pd.read_csv(path)
+            table.assign(patient=table.index // 2, site=table.index // 2 % 4).to_csv(path, index=False)
         columns.append(measure_commands(data, other_data, data.parent) | time_calls(data, data.parent, row_count))
     print_header("Feature", "3,000 images", "30,000 images")
     for name in columns[0]:

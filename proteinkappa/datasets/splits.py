@@ -231,7 +231,7 @@ RARE_CLASS_ROW_COUNT = 10
 
 def _log_warnings(splits: Splits) -> None:
     samples = splits.dataset.samples
-    counts = zip(samples.labels.display_names, samples.labels.indicator(samples.targets).sum(0), strict=True)
+    counts = zip(samples.labels.shown, samples.labels.indicator(samples.targets).sum(0), strict=True)
     if rare := [f"{name} ({count})" for name, count in counts if count < RARE_CLASS_ROW_COUNT]:
         log.warning("Rare classes, whose scores will be noisy: %s.", ", ".join(rare[:30]) + ", ..." * (len(rare) > 30))
     if (largest := np.bincount(splits.dataset.duplicate_ids[: len(samples)]).max()) > max(len(samples) / 5, 1):

@@ -70,7 +70,7 @@ def compute_class_records(rows: ScoredRows) -> list[dict[str, Any]]:
     by_class = compute_class_metrics(_compute_class_rankings(rows), decisions, targets, groups=rows.groups)
     return [
         {"name": name, "title": title, **asdict(metrics)}
-        for name, title, metrics in zip(labels.names, labels.display_names, by_class, strict=True)
+        for name, title, metrics in zip(labels.names, labels.shown, by_class, strict=True)
     ]
 
 # %% ../../nbs/api/evaluation/metrics.ipynb #11a5fab0

@@ -35,10 +35,7 @@ def _choose_operating_point(labels: Labels, targets: Array, options: Mapping[str
         return None
     first = int(labels.task == "ordinal")  # Every row has the lowest grade or a higher one
     indices = {
-        name: index
-        for names in (labels.display_names, labels.names)
-        for index, name in enumerate(names)
-        if index >= first
+        name: index for names in (labels.shown, labels.names) for index, name in enumerate(names) if index >= first
     }
     label = labels.names[-1] if label is None and len(labels.names) == first + 1 else label
     if not sensitivity or label is None:

@@ -132,7 +132,7 @@ def evaluate_unseen_rows(predictor: Predictor, rows: UnseenRows) -> Evaluation:
 
 def _describe_absent_labels(samples: Samples) -> list[str]:
     labels = samples.labels
-    absent = [labels.display_names[index] for index in np.flatnonzero(~labels.indicator(samples.targets).any(0))]
+    absent = [labels.shown[index] for index in np.flatnonzero(~labels.indicator(samples.targets).any(0))]
     effect = "check that the grades are coded as in training" if labels.task == "ordinal" else "each scores an F1 of 0"
     return [f"No scored row has the label {format_names(absent)}: {effect}."] if absent else []
 

@@ -25,7 +25,7 @@ def format_target(dl: Any, target: Tensor) -> str:
     if vocab is None:
         return str(target.tolist())
     indices = (target.float() >= 0.5).nonzero().flatten().tolist() if target.ndim else [round(target.item())]
-    return ", ".join(str((labels.display_names if labels else vocab)[index]) for index in indices)
+    return ", ".join(str((labels.shown if labels else vocab)[index]) for index in indices)
 
 # %% ../../nbs/api/loaders/display.ipynb #cb30572f
 def show_images(

@@ -39,7 +39,7 @@ def plot_evaluation(evaluation: Evaluation) -> dict[str, Figure]:
         evaluation.outputs,
         evaluation.targets,
         evaluation.rule,
-        evaluation.labels.display_names,
+        evaluation.labels.shown,
     )
     figures = {}
     if targets.ndim == 2:

@@ -32,7 +32,7 @@ def _get_validation(predictor: Predictor) -> Validation:
 def _draw_rows(predictor: Predictor, rows: Array, decisions: Array, decision_name: str) -> Figure:
     held_out, labels, spec = _get_validation(predictor).held_out, predictor.labels, predictor.members[0].spec
     actual, decided = (
-        [", ".join(np.array(labels.display_names)[row])[:80] for row in labels.indicator(each)]
+        [", ".join(np.array(labels.shown)[row])[:80] for row in labels.indicator(each)]
         for each in (held_out.targets[rows], decisions)
     )
     titles = [

@@ -36,7 +36,7 @@ class Labels(ABC):
     methods: ClassVar[tuple[str, ...]]
 
     @property
-    def display_names(self) -> tuple[str, ...]:
+    def shown(self) -> tuple[str, ...]:
         "The display names."
         return self.titles or self.names
 

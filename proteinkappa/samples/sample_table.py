@@ -136,7 +136,7 @@ def _describe_samples(samples: Samples) -> list[str]:
     noun = "grades" if labels.task == "ordinal" else "classes"
     lines = [
         f"Task: {labels.task}, {len(samples):,} samples.",
-        f"Labels: {len(labels.names)} {noun} from {source}: {format_names(labels.display_names, 10)}.",
+        f"Labels: {len(labels.names)} {noun} from {source}: {format_names(labels.shown, 10)}.",
         f"Images: one file per {'channel' if samples.channels else 'sample'}"
         + f", named {samples.file_pattern!r}" * bool(samples.file_pattern)
         + f"; channels {format_names(channels, 64)}" * bool(channels)
