@@ -36,6 +36,23 @@ def test_recalibration_undoes_a_shift_and_changes_nothing_else(good_run, site, t
     assert "were fitted on 150 of the scored rows" in repr(evaluation)
 
 
+def test_labels_that_the_site_lacks_keep_their_thresholds(good_run, site):
+    samples, saved = pk.load_samples(site), good_run.predictor
+    mild = samples.take(np.flatnonzero(samples.targets <= 2))
+    values = saved.recalibrate(mild).rule.values
+    assert (values[2:] == saved.rule.values[2:]).all() and (values[:2] != saved.rule.values[:2]).all()
+    with pytest.raises(pk.InputError, match=r"needs 99 or more rows with the `positive_label` 2"):
+        saved.recalibrate(mild, sensitivity=0.99, positive_label=2)
+
+
+def test_thirds_are_mean_grades_and_must_lie_on_the_scale(eyes):
+    table = pd.read_csv(eyes / "train.csv", dtype=str)
+    table.loc[:9, "diagnosis"] = ["1,33", "2,67", "1,25", "0,5", "3,75"] * 2
+    np.testing.assert_allclose(pk.load_samples(eyes, table=table).targets[:3], [1.33, 2.67, 1.25])
+    with pytest.raises(pk.InputError, match="outside the grades"):
+        pk.load_samples(eyes, table=table.replace("0,5", "4,5"))
+
+
 def test_recalibration_leaves_out_training_images(good_run, eyes):
     with pytest.raises(pk.InputError, match="trained on all 96"):
         good_run.predictor.recalibrate(eyes)

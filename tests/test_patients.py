@@ -11,7 +11,9 @@ from sklearn import metrics
 
 import proteinkappa as pk
 from proteinkappa.evaluation.out_of_fold import OutOfFoldPredictions, fit_and_score_rule
+from proteinkappa.inference.group_context import find_groups, get_id_form
 from proteinkappa.samples.labels import Grades, MultiLabels
+from proteinkappa.samples.unlabelled import Unlabelled
 
 
 def compute_kappa(actual, predicted):
@@ -107,6 +109,30 @@ def test_predictions_are_mixed_with_the_groups_of_the_test_table(context_run, pa
     ungrouped = predictor.predict([paired / "test_images" / f"{id}.png" for id in single.ids])
     assert "rule for single rows" in caplog.text
     np.testing.assert_array_equal(ungrouped.decisions, predictor.group_context.single_rule.predict(single.scores))
+
+
+def test_groups_are_taken_by_id_or_in_order(context_run, paired):
+    predictor, patients = context_run.predictor, pd.read_csv(paired / "test.csv", index_col=0).patient
+    expected = predictor.predict(paired).scores
+    for group in (patients.sample(frac=1, random_state=0), patients.to_dict(), patients.tolist()):
+        np.testing.assert_allclose(predictor.predict(paired, group=group).scores, expected)
+    with pytest.raises(pk.InputError, match="no value for these ids"):
+        predictor.predict(paired, group=patients[1:])
+
+
+@pytest.mark.parametrize(
+    ("ids", "expected"),
+    [
+        (["7_left", "7_right", "8_left"], [0, 0, 1]),
+        (["york_1_left", "york_1_right", "york_2_left"], [0, 0, 1]),
+        (["IMG_000", "IMG_001", "IMG_002"], None),
+    ],
+)
+def test_a_prefix_groups_only_ids_of_the_training_form(context_run, ids, expected):
+    sources = ["ids that differ only by side", "id prefix 1"]
+    context = replace(context_run.predictor.group_context, sources=sources, id_forms=[get_id_form("10_left")])
+    groups = find_groups(Unlabelled(ids, []), context)
+    assert expected == (None if groups is None else groups.tolist())
 
 
 def test_a_blend_and_an_export_keep_the_group_context(context_run, paired, site, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import tifffile
 import torch
 from fastai.vision import all as fastai
-from helpers import TINY_FLAGS, write_image
+from helpers import TINY, TINY_FLAGS, write_image
 from torch import nn
 
 import proteinkappa as pk
@@ -260,3 +260,15 @@ def test_images_are_mirrored_only_if_that_preserves_the_labels(sided, depends_on
     settings = next(each.settings for each in dls.after_batch.fs if hasattr(each, "settings"))
     assert (settings.flip or settings.mirror) == (expected != "none")
     assert pk.fit_predictor(pk.rgby_learner(dls, MeanGreen())).members[0].tta == expected
+
+
+def test_region_pooling_is_the_mean_odds_of_the_regions_and_exports(cells, tmp_path):
+    run = pk.train(cells, tmp_path / "run", epochs=1, pool="regions", patch_size=64, **TINY | {"size": 128})
+    model, images = run.predictor.members[0].model, torch.randn(1, 4, 128, 128)
+    with torch.no_grad():
+        features = model.forward_features(images)
+        regions = [features[..., top : top + 2, left : left + 2] for top in range(3) for left in range(3)]
+        odds = torch.stack([model.head(model.body.forward_head(each)).exp() for each in [*regions, features]])
+        torch.testing.assert_close(model(images), odds.mean(0).log(), atol=1e-4, rtol=1e-4)
+    exported = pk.load_predictor(pk.export_onnx(run.predictor, tmp_path / "model.onnx"))
+    np.testing.assert_allclose(exported.predict(cells).scores, run.predictor.predict(cells).scores, atol=1e-3)

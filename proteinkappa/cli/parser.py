@@ -14,7 +14,12 @@ from typing import Any
 
 from .. import __version__
 from ..base.messages import suggest_spelling
-from ..options.declarations import Option, get_declared_options, get_recipe_option_names
+from proteinkappa.options.declarations import (
+    Option,
+    get_declared_options,
+    get_recipe_option_names,
+    parse_name_or_numbers,
+)
 
 # %% ../../nbs/api/cli/parser.ipynb #db11ca59
 def format_flag(name: str) -> str:
@@ -28,12 +33,13 @@ def _get_flag_settings(name: str, option: Option, default: object) -> dict[str, 
     text = (option.help + f" ({'; '.join(remarks)})" * bool(remarks)).replace("%", "%%")
     if bool in option.types:
         return {"help": text, "action": BooleanOptionalAction}
+    is_open = option.parse is parse_name_or_numbers
     choices = [choice for choice in option.choices if isinstance(choice, str)]
     return {
         "help": text,
         "action": "append" if option.repeatable else "store",
         "type": option.parse or next((kind for kind in (int, float) if kind in option.types), str),
-        "metavar": "{" + ",".join(choices) + "}" if choices else name.split("_")[-1].upper(),
+        "metavar": "{" + ",".join(choices) + "}" if choices and not is_open else name.split("_")[-1].upper(),
     }
 
 # %% ../../nbs/api/cli/parser.ipynb #e051616c

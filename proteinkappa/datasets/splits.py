@@ -204,7 +204,7 @@ def _generate_split(dataset: ImageDataset, is_used: Array, is_trained: Array, op
     _check_duplicates_allow_split(dataset, rows, folds or 2)
     if folds:
         assigned[rows] = make_folds(classes, folds, groups=groups, seed=seed)
-    elif len(rows) < used_count and len(rows) <= used_count * max(0.5, fraction):
+    elif len(rows) < used_count and len(rows) <= used_count * (1.5 * fraction if "valid_share" in options else 0.5):
         assigned[rows] = 0
     else:
         assigned[rows[_choose_holdout(classes, groups, fraction * used_count / max(len(rows), 1), options)]] = 0
@@ -262,7 +262,8 @@ def _keep_folds(dataset: ImageDataset, is_trained: Array, folds: int | None) -> 
     numbers[is_validated & is_new] = encode_groups(dataset.group_ids[: len(numbers)], len(numbers))[
         is_validated & is_new
     ] % len(models)
-    return Splits(dataset, numbers, "the folds of `weights`")
+    note = f"{(numbers == ALWAYS_TRAIN).sum():,} rows are not scored: all of `weights` trained on their groups."
+    return Splits(dataset, numbers, "the folds of `weights`", [note] * bool((numbers == ALWAYS_TRAIN).any()))
 
 
 def _split_for_models(
@@ -290,7 +291,8 @@ def _choose_initial_models(splits: Splits, is_trained: Array, is_shared: Array) 
             _raise_weights_leak(counts.min(), int(is_scored.sum()), "validation and test rows")
         models.append(int(np.roll(np.flatnonzero(counts == 0), -fold)[0]))
         is_noted |= is_shared[models[-1]] & is_scored
-    return replace(splits, initial_models=models, weights_notes=describe_shared_individuals(is_noted))
+    notes = [*splits.weights_notes, *describe_shared_individuals(is_noted)]
+    return replace(splits, initial_models=models, weights_notes=notes)
 
 
 def make_splits(

@@ -7,7 +7,7 @@ __all__ = ['OutOfFoldPredictions', 'load_out_of_fold', 'concatenate_out_of_fold'
            'create_predictor', 'add_group_context', 'load_validation', 'find_common_rows']
 
 # %% ../../nbs/api/evaluation/out_of_fold.ipynb #188c39dd
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,10 +23,9 @@ from ..datasets.provenance import Provenance
 from ..decisions.calibration import Calibrator
 from ..decisions.estimates import cross_fit_rows
 from ..decisions.mixtures import Mixture, create_features, fit_mixed_model, fit_mixture
-from ..decisions.operating_points import OperatingPoint
 from ..decisions.rules import Rule
 from .metrics import Evaluation
-from ..inference.group_context import GroupContext
+from ..inference.group_context import GroupContext, get_id_form
 from ..inference.manifest import read_manifest
 from ..inference.member import Member
 from ..inference.predictor import Predictor
@@ -108,14 +107,14 @@ def fit_and_score_rule(
     method: str | None = None,
     *,
     group_context: bool = False,
-    operating_point: OperatingPoint | None = None,
+    adjust_rule: Callable[[Rule, Array, Array], Rule] | None = None,  # Takes the rule, the outputs and the targets
     **options: Any,  # For `Labels.fit_rule`
 ) -> Validation:
     "Fit a mixture, a rule by `method` and a calibrator on `held_out`, and evaluate them by cross-fitting."
 
     def fit_rule(outputs: Array, targets: Array) -> Rule:
         rule = labels.fit_rule(outputs, targets, method, **options)
-        return operating_point.apply(rule, outputs, targets) if operating_point else rule
+        return adjust_rule(rule, outputs, targets) if adjust_rule else rule
 
     model_outputs = held_out.outputs[:, None] if held_out.model_outputs is None else held_out.model_outputs
     features, targets = create_features(model_outputs, held_out.groups if group_context else None), held_out.targets
@@ -164,14 +163,14 @@ def add_group_context(predictor: Predictor, sources: Sequence[str], method: str 
     "`predictor`, refitted with the groups of its validation rows, which come from `sources`."
     single = predictor.validation
     mixed = fit_and_score_rule(single.held_out, predictor.labels, method, group_context=True, **options)
-    weight, max_size = mixed.mixture.group_weight, int(np.unique(single.held_out.groups, return_counts=True)[1].max())
-    note = f"With `group_context`, the group's mean has weight {weight:.2f}. Single rows score {single.score}."
+    weight, id_forms = mixed.mixture.group_weight, sorted(set(map(get_id_form, single.ids)))
+    note = f"With `group_context`, the group's mean has weight {weight:.2f}. Without it, the rows score {single.score}."
     return replace(
         predictor,
         **{name: getattr(mixed, name) for name in ("rule", "calibrator", "score")},
         validation=replace(mixed, notes=[*single.notes, note]),
         fitted_rule=None,
-        group_context=GroupContext(weight, sources, max_size, single.rule, single.calibrator) if weight else None,
+        group_context=GroupContext(weight, sources, id_forms, single.rule, single.calibrator) if weight else None,
     )
 
 # %% ../../nbs/api/evaluation/out_of_fold.ipynb #2f21e27d

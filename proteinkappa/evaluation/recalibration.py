@@ -7,8 +7,10 @@ __all__ = ['recalibrate_predictor']
 
 # %% ../../nbs/api/evaluation/recalibration.ipynb #3699792d
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from ..base.arrays import Array
 from ..base.messages import InputError, check_choice
 from ..datasets.provenance import create_provenance
 from ..decisions.operating_points import OperatingPoint
+from ..decisions.rules import Rule
 from .diagnostics import describe_chance_level
 from proteinkappa.evaluation.out_of_fold import (
     OutOfFoldPredictions,
@@ -38,25 +41,39 @@ def _choose_operating_point(labels: Labels, targets: Array, options: Mapping[str
         name: index for names in (labels.shown, labels.names) for index, name in enumerate(names) if index >= first
     }
     label = labels.names[-1] if label is None and len(labels.names) == first + 1 else label
-    if not sensitivity or label is None:
-        raise InputError(
-            "An operating point needs a `sensitivity` above 0, and a `positive_label` (--positive-label) "
-            f"among {list(labels.names[first:])}."
-        )
+    if label is None:
+        raise InputError(f"`sensitivity` needs a `positive_label` (--positive-label) among {labels.names[first:]}.")
+    if not sensitivity:
+        raise InputError("`positive_label` needs a `sensitivity` (--sensitivity) above 0.")
     check_choice("positive_label", str(label), indices)
-    if not labels.indicator(targets)[:, indices[str(label)] : None if first else indices[str(label)] + 1].any():
-        raise InputError(f"No row has the `positive_label` {label!r}, so its sensitivity is unknown.")
-    return OperatingPoint(indices[str(label)], sensitivity)
+    index, required_count = indices[str(label)], math.ceil(sensitivity / (1 - sensitivity) - 1e-9)
+    if (count := (targets >= index if first else targets[:, index]).sum()) < required_count:
+        raise InputError(
+            f"A `sensitivity` of {sensitivity} needs {required_count} or more rows with the `positive_label` "
+            f"{label!r}, and there are {count}."
+        )
+    return OperatingPoint(index, sensitivity)
 
-# %% ../../nbs/api/evaluation/recalibration.ipynb #695ea566
+# %% ../../nbs/api/evaluation/recalibration.ipynb #d90a6c21
+def _adjust_rule(saved: Rule, point: OperatingPoint | None, rule: Rule, outputs: Array, targets: Array) -> Rule:
+    if targets.ndim == 2:
+        values = np.where(targets.any(0), rule.values, saved.values)
+    else:
+        low, high = targets.min(), targets.max()
+        fitted = rule.values[low:high]
+        below, above = saved.values[:low].clip(max=fitted.min(initial=np.inf)), saved.values[high:]
+        values = np.concatenate([below, fitted, above.clip(fitted.max(initial=-np.inf))])
+    rule = replace(rule, values=values)
+    return point.apply(rule, outputs, targets) if point else rule
+
+# %% ../../nbs/api/evaluation/recalibration.ipynb #e23d0ed0
 def recalibrate_predictor(predictor: Predictor, data: Any, options: Mapping[str, Any]) -> Predictor:
     "What `Predictor.recalibrate` returns."
     labels, method, samples = predictor.labels, options.get("rule"), load_labelled(data, predictor, options)
     check_choice("rule", method or labels.methods[0], labels.methods)
-    point, rows = (
-        _choose_operating_point(labels, samples.targets, options),
-        predict_unseen_rows(predictor, samples, options),
-    )
+    rows = predict_unseen_rows(predictor, samples, options)
+    point = _choose_operating_point(labels, rows.samples.targets, options)
+    adjust_rule = partial(_adjust_rule, predictor.remove_group_context().rule, point)
     if len(samples := rows.samples) < MIN_ROWS_TO_FIT:
         raise InputError(f"Recalibration needs at least {MIN_ROWS_TO_FIT} new labelled images, not {len(samples)}.")
     files = np.array([json.dumps(each) for each in samples.files], dtype=bytes)
@@ -69,11 +86,11 @@ def recalibrate_predictor(predictor: Predictor, data: Any, options: Mapping[str,
         files,
         samples.groups,
     )
-    validation = fit_and_score_rule(held_out, labels, method, operating_point=point)
+    validation = fit_and_score_rule(held_out, labels, method, adjust_rule=adjust_rule)
     notes = [f"Before recalibration, these rows score {evaluate_unseen_rows(predictor, rows).score}.", *rows.notes]
     validation = replace(validation, notes=notes + describe_chance_level(validation), excluded_ids=rows.excluded_ids)
     provenance = create_provenance(rows.records)
     adapted = create_predictor(predictor.members, validation, predictor.layout, predictor.header, provenance)
     if predictor.group_context and samples.groups is not None:
-        return add_group_context(adapted, samples.group_sources, method, operating_point=point)
+        return add_group_context(adapted, samples.group_sources, method, adjust_rule=adjust_rule)
     return adapted

@@ -22,7 +22,10 @@ from ..samples.names import format_names, strip_image_suffix
 def merge_groups(evaluation: Evaluation) -> Evaluation:
     "`evaluation` with one row for each group."
     if (names := evaluation.group_names) is None:
-        raise InputError("`per_group` needs groups, and the data has none. Name their column with `group` (--group).")
+        raise InputError(
+            "`per_group` needs groups, and these rows have none. Name their column with `group` (--group): "
+            "here for new data, and in `train` for a run's own rows."
+        )
     order, strata = np.argsort(names, kind="stable"), evaluation.strata
     ids, starts = np.unique(names[order], return_index=True)
 

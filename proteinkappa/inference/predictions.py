@@ -101,8 +101,9 @@ class Predictions:
         return replace(self, rule=rule)
 
     def describe(self, unreadable_outcome: str = "got the most frequent answer") -> list[str]:
-        "Notes on the rows that are unreadable or out of distribution."
-        return _describe_unreadable(self, unreadable_outcome) + _describe_outliers(self)
+        "Notes on the groups, and on the rows that are unreadable or out of distribution."
+        groups = [] if self.groups is None else [f"Mixed the scores within {len(np.unique(self.groups)):,} groups."]
+        return groups + _describe_unreadable(self, unreadable_outcome) + _describe_outliers(self)
 
     def to_frame(self, *, details: bool = False) -> pd.DataFrame:
         "The id, the decision and the scores; with `details`, also the probabilities and flags."

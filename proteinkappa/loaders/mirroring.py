@@ -40,7 +40,7 @@ def reduce_to_thumbnail(planes: Array) -> Array:
     return to_float(resize_planes(planes, _SIDE, _SIDE))
 
 
-def find_oriented_axes(images: Sequence[Array], targets: Array) -> tuple[bool, bool]:
+def find_oriented_axes(images: Sequence[Array], targets: Array, min_strength: float = 0) -> tuple[bool, bool]:
     "Whether any label in `targets` changes when `images` are flipped horizontally, and whether it does vertically."
     thumbnails = _standardise(np.stack(list(map(reduce_to_thumbnail, images))), (2, 3))
     views = [
@@ -51,7 +51,9 @@ def find_oriented_axes(images: Sequence[Array], targets: Array) -> tuple[bool, b
     plain, *flipped = (
         (_standardise(rankdata(each, axis=0)) * targets).mean(0) for each in _predict_left_out(views[0], views, targets)
     )
-    horizontal, vertical = (bool(((plain > 4 / np.sqrt(len(images))) & (each < 0.1 * plain)).any()) for each in flipped)
+    perfect = (_standardise(np.arange(len(images)))[:, None] * np.sort(targets, axis=0)).mean(0)
+    is_predicted = plain > np.maximum(4 / np.sqrt(len(images)), min_strength * perfect)
+    horizontal, vertical = (bool((is_predicted & (each < 0.1 * plain)).any()) for each in flipped)
     return horizontal, vertical
 
 # %% ../../nbs/api/loaders/mirroring.ipynb #93bb1727

@@ -149,7 +149,8 @@ def _adapt_flips(settings: Augmentation, dl: Any, *, adds_mirror: bool) -> Augme
         return settings
     rows = np.random.default_rng(0).permutation(dl.n)[:MAX_ROW_COUNT]
     images = map_with_prefetch(lambda row: reduce_to_thumbnail(dl.reader.store.get(dl.rows.sources[row])), rows)
-    adapted = keep_orientation(settings, *find_oriented_axes(list(images), dl.rows.targets.numpy()[rows]))
+    min_strength = 0.6 if dl.reader.image_kind == "microscopy" else 0
+    adapted = keep_orientation(settings, *find_oriented_axes(list(images), dl.rows.targets.numpy()[rows], min_strength))
     if adapted != settings:
         log.warning("The labels depend on the images' orientation, so flips that would change them are not used.")
     return adapted

@@ -27,7 +27,7 @@ def get_pretrained_config(arch: str) -> Any:
     "timm's record of the weights that `arch` stands for; None if it has none."
     if not isinstance(arch, str) or not timm.is_model(arch):
         suggestion = suggest_spelling(arch, timm.list_models())
-        raise InputError(f"`arch` {arch!r} is not the name of a timm model.{suggestion} See timm.list_models().")
+        raise InputError(f"The backbone {arch!r} is not the name of a timm model.{suggestion} See timm.list_models().")
     try:
         return timm.models.get_pretrained_cfg(arch)
     except RuntimeError as error:

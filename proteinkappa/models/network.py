@@ -50,6 +50,8 @@ class Network(nn.Module):
 
     def __init__(self, spec: ModelSpec, weights: Path | None = None, *, drop_path: float = 0) -> None:
         super().__init__()
+        if spec.pool == "regions" and spec.head != "sigmoid":
+            raise InputError("pool='regions' averages the odds of classes, so it does not apply to grades.")
         self.spec = spec
         size, is_fixed = spec.input_size or spec.size, bool(spec.input_size)
         self.body = create_backbone(
@@ -83,7 +85,7 @@ class Network(nn.Module):
         device_type = (parts[0][0] if isinstance(parts[0], list) else parts[0]).device.type  # A list is of branches
         with torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext():
             is_map = isinstance(parts[0], Tensor) and parts[0].ndim == 4 and parts[0].shape[1] == self.body.num_features
-            if self.spec.pool == "regions" and self.spec.head == "sigmoid" and is_map and not self.training:
+            if self.spec.pool == "regions" and is_map and not self.training:
                 return pool_regions(lambda each: self.head(self.body.forward_head(each)), torch.cat(parts, 3))
             pooled = [
                 self.body.forward_head(part)

@@ -84,7 +84,7 @@ class RuleOptions(TypedDict, total=False):
     rule: Annotated[str | None, Option("the decision rule: a method of fit_thresholds or fit_cutpoints")]
     sensitivity: Annotated[
         float | None,
-        Option("the fraction of the rows with `positive_label` that the rule must find", minimum=0, maximum=1),
+        Option("the fraction of the rows with `positive_label` that the rule must find", minimum=0, maximum=0.999),
     ]
     positive_label: Annotated[
         str | int | None, Option("for `sensitivity`: a class, or a grade that stands for it and all higher ones")

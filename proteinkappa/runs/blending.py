@@ -15,7 +15,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from ..base.files import PathLike
-from ..base.messages import InputError, check_choice
+from ..base.messages import InputError, check_choice, format_truncated_list
 from ..datasets.provenance import merge_provenance
 from proteinkappa.evaluation.out_of_fold import (
     OutOfFoldPredictions,
@@ -111,7 +111,11 @@ def create_blend(sources: Sequence[BlendSource], weights: Sequence[float] | None
         next((each.group_context for each in predictors if each.group_context), None),
     )
     if len({(each.labels.task, each.labels.names, each.channels) for each in predictors}) > 1:
-        raise InputError("The runs have different classes or channels.")
+        lines = [
+            f"{each.name}: {own.labels.task} {own.labels.names}, channels {own.channels}"
+            for each, own in zip(sources, predictors, strict=True)
+        ]
+        raise InputError(format_truncated_list("The runs have different classes or channels:", lines))
     check_choice("rule", rule or labels.methods[0], labels.methods)
     validation = fit_and_score_rule(blend_outputs([each.held_out for each in sources], weights), labels, rule)
     notes, fitted = _list_notes(sources, len(validation.ids)), validation.mixture.model_weights.round(4).tolist()

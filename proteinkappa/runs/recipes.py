@@ -124,7 +124,7 @@ _FAST_FUNDUS_GRADING = {
 }
 
 # %% ../../nbs/api/runs/recipes.ipynb #a15ac603
-MIN_FIELD_SIZE = 384
+MIN_FIELD_SIZE = 256
 _FIELDS = {"size": 512, "enlarge": 1, "bs": 16, "lr": 3e-4, "augment": "patches", "train_stem": False}
 _FIELD_OPTIONS: dict[str, dict[str, Any]] = {
     "fast": {**_FIELDS, "patch_size": 160, "usual_tta": "none", "stages": (Stage(16),)},

@@ -59,7 +59,7 @@ def _train_backbones(directory: RunDirectory, job: Any, options: TrainOptions, d
     recipes = [replace(job.recipe, arch=arch, blend_arch=None) for arch in job.recipe.archs]
     if device.type == "cpu":
         hours = sum(estimate_cpu_hours(replace(job, recipe=each)) for each in recipes)
-        log.warning("Training two backbones will take about %.1f hours on this CPU. `max_hours` sets a limit.", hours)
+        log.warning("Training two backbones will take about %.2g hours on this CPU. `max_hours` sets a limit.", hours)
     for number, recipe in enumerate(recipes):
         if runs and all_reduce_any(job.deadline is not None and time.time() > job.deadline):
             break

@@ -260,6 +260,8 @@ def parse_grades(table: Table, column: str, order: Sequence[object] | None = Non
     if not means:
         return grades, indices
     numbers, values = np.array(grades.names, float), cells.map(means).to_numpy(float)
+    cause = f"the mean is outside the grades {format_names(grades.names, 20)}. List all grades in `grades` (--grades)."
+    table.raise_for_rows(cells, pd.Series((values < numbers.min()) | (values > numbers.max()), cells.index), cause)
     between = np.interp(values, np.sort(numbers), np.argsort(numbers))
     is_tie = np.rint(between) != indices  # A half is rounded to the even grade, whose index may be odd
     return grades, np.where(np.isnan(values), indices, between + 1e-6 * is_tie * (indices - between))
@@ -390,7 +392,11 @@ def has_label_lists(cells: pd.Series) -> bool:
         return True
     lists = {cell: re.split(r"[\s|;,]+", cell) for cell in counts if cell and not is_integer(cell)}
     decimals = r"\d+" if _GRADE_WORDS & {*split_words(str(cells.name))} else "[27]?50?"
-    if all(re.fullmatch(rf"\d+,{decimals}", cell) for cell in lists):
+    wholes = {cell.partition(",")[0] for cell in counts}  # The second of two classes also occurs alone or first
+    pairs = [re.fullmatch(r"\d+,(\d+)", cell) for cell in lists]
+    if all(
+        pair and (re.fullmatch(decimals, pair[1]) or (len(pair[1]) > 1 and pair[1] not in wholes)) for pair in pairs
+    ):
         return False
     list_count = sum(counts[cell] for cell in lists if re.search(r"\d[\s|;,]+\d|\S\s*[|;]\s*\S", cell))
     if sum(count for cell, count in counts.items() if cell[:1].isdigit()) > len(cells) / 2:

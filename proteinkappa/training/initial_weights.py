@@ -100,8 +100,9 @@ def find_unseen_model(dls: Any, provenances: Sequence[Provenance | None], subjec
     records = get_image_records(dls.valid)
     counts = [each.match_images(records).sum() if each and records is not None else 0 for each in provenances]
     if min(counts):
+        split = 'valid_ids="RUN/oof.csv"' if len(counts) == 1 else "the run's `folds` and `seed`, and a `fold`"
         raise InputError(
             f"{subject} was trained on {min(counts)} of these loaders' {len(records)} validation images, "
-            'so their score would be too high. Keep its split, with valid_ids="RUN/oof.csv" or the same `fold`.'
+            f"so their score would be too high. Keep its split, by giving the loaders {split}."
         )
     return counts.index(0)
