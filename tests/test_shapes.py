@@ -272,3 +272,9 @@ def test_region_pooling_is_the_mean_odds_of_the_regions_and_exports(cells, tmp_p
         torch.testing.assert_close(model(images), odds.mean(0).log(), atol=1e-4, rtol=1e-4)
     exported = pk.load_predictor(pk.export_onnx(run.predictor, tmp_path / "model.onnx"))
     np.testing.assert_allclose(exported.predict(cells).scores, run.predictor.predict(cells).scores, atol=1e-3)
+
+
+def test_inputs_under_32_px_train_in_full_precision_on_a_cpu(eyes, tmp_path):
+    options = {**TINY, "size": 16, "epochs": 1, "devices": ["cpu"]}
+    half, full = (pk.train(eyes, tmp_path / each, precision=each, **options) for each in ("bf16", "fp32"))
+    np.testing.assert_array_equal(half.validation.outputs, full.validation.outputs)

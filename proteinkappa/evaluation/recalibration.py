@@ -59,7 +59,7 @@ def _adjust_rule(saved: Rule, point: OperatingPoint | None, rule: Rule, outputs:
     if targets.ndim == 2:
         values = np.where(targets.any(0), rule.values, saved.values)
     else:
-        low, high = targets.min(), targets.max()
+        low, high = int(targets.min()), int(targets.max())
         fitted = rule.values[low:high]
         below, above = saved.values[:low].clip(max=fitted.min(initial=np.inf)), saved.values[high:]
         values = np.concatenate([below, fitted, above.clip(fitted.max(initial=-np.inf))])

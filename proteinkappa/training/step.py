@@ -68,7 +68,9 @@ class TrainingStep(Callback):
         self.loss_scale = self.loss_scale.to(self.model_device)
 
     def before_batch(self) -> None:
-        if self.autocast_dtype and (self.training or self.model_device.type != "cpu"):
+        # On a CPU, a strided bf16 convolution of a 1 x 1 map has invalid gradients, and inputs under 32 px reach one
+        is_cpu_safe = self.training and (self.autocast_dtype != torch.bfloat16 or min(self.xb[0].shape[-2:]) >= 32)
+        if self.autocast_dtype and (is_cpu_safe or self.model_device.type != "cpu"):
             self.forward_context.enter_context(torch.autocast(self.model_device.type, self.autocast_dtype))
         model = get_model(self.model)
         if self.part_count > 1:
