@@ -63,7 +63,7 @@ def compare_context(data: Path, runs: Path, names: list[str]) -> None:
     print_header("Data set", "Weight", "Test score of single rows", "With `group_context`")
     for name in names:
         root, test = prepare_competition(data, runs, name)
-        run = pk.train(root, runs / f"{name}-context", group_context=True, resume=True)
+        run = pk.train(root, runs / f"{name}-context", folds=2, group_context=True, resume=True)
         single = run.predictor.predict(root, group=False).write_submission(runs / f"{name}-single.csv", overwrite=True)
         scores = [score_submission(name, path, test) for path in (single, run.path / "submission.csv")]
         print_row(name, float(getattr(run.predictor.group_context, "weight", 0)), *scores)

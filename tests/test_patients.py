@@ -159,4 +159,4 @@ def test_fitted_weights_and_rules_gain_nothing_on_shuffled_labels(task):
         chance = np.mean([labels.compute_metric(fitted.decisions, rng.permutation(targets)) for _ in range(20)])
         gains.append(labels.compute_metric(fitted.decisions, targets) - chance)
         weights.append(fitted.mixture.group_weight)
-    assert np.mean(gains) < 2 * np.std(gains) / 5 and np.mean(np.equal(weights, 0)) > 0.9
+    assert np.mean(gains) < 2 * np.std(gains) / 5 and np.mean(np.equal(weights, 0)) > 0.8

@@ -35,7 +35,7 @@ def fit_weights(components: Array, targets: Array, default: Array) -> Array:
         bounds=[(0, 1)] * len(default),
         constraints={"type": "eq", "fun": lambda weights: weights.sum() - 1},
     ).x.round(2)
-    is_better = compute_loss(default) - compute_loss(fitted) > 2 * len(default)
+    is_better = compute_loss(default) - compute_loss(fitted) > 2 * (len(default) - 1)
     return fitted / fitted.sum() if is_better else default
 
 # %% ../../nbs/api/decisions/mixtures.ipynb #084865c8
