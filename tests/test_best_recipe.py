@@ -47,3 +47,12 @@ def test_missing_weights_of_the_second_backbone_are_reported_before_training(eye
     (tmp_path / "convnext_tiny.in12k_ft_in1k.safetensors").touch()
     with pytest.raises(pk.InputError, match=r"no weights file at .*tf_efficientnetv2_s"):
         pk.train(eyes, tmp_path / "run", recipe="best", weights=tmp_path)
+
+
+def test_a_second_backbone_that_diverges_is_left_out(eyes, tmp_path, monkeypatch):
+    def get_learning_rate(model, pretrained):
+        return 1e30 if model.spec.arch == "test_convnext" else 1e-3, None
+
+    monkeypatch.setattr("proteinkappa.training.learners.get_default_learning_rate", get_learning_rate)
+    run = pk.train(eyes, tmp_path, **BEST)
+    assert "test_convnext is left out" in repr(run) and "submission.csv" in run.summary["files"]

@@ -48,7 +48,7 @@ def test_a_mistyped_flag_gets_the_nearest_spelling(arguments, flag, capsys):
     ("arguments", "expected"),
     [
         ("evaluate run data --image-kind other", "--image-kind applies only to audit, train.\n"),
-        ("train data --out run --device cpu", "evaluate. Did you mean '--devices'?"),
+        ("train data --out run --device cpu", "recalibrate. Did you mean '--devices'?"),
         ("audit data --out run", " train,"),
     ],
 )

@@ -148,7 +148,11 @@ class FunctionalDropout(nn.Linear):
 
 @pytest.mark.parametrize(
     ("change", "name"),
-    [({"probability": 0.9}, "operations"), ({"clip": 5}, "callback settings"), ({"train_bn": False}, "optimiser")],
+    [
+        ({"probability": 0.9}, "digest of the operations"),
+        ({"clip": 5}, "callback settings"),
+        ({"train_bn": False}, "optimiser"),
+    ],
 )
 def test_a_changed_factory_is_not_resumed(eyes, tmp_path, change, name):
     def build_learner(dls, probability=0.1, **options):

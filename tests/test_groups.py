@@ -346,7 +346,7 @@ def test_cross_validation_excludes_test_rows_and_their_extra_duplicates(eyes, ma
     table = pd.read_csv(eyes / "train.csv").assign(split=np.repeat(marks, [60, 20, 16]))
     splits = make_splits(load_images(eyes, extra=eyes, table=table), folds=4)
     assert sorted(np.concatenate([splits.get_row_indices(fold)[1] for fold in range(4)])) == list(range(80))
-    for train, valid in map(splits.rows, range(4)):
+    for train, valid in map(splits.get_row_indices, range(4)):
         assert set(train % 96) == set(range(80)) - set(valid)
 
 

@@ -67,8 +67,8 @@ def test_sequences_give_their_items(load, convert, rows):
         ({"label": [[0.1, 0.9], [0.7, 0.3]] * 6}, "not among the classes"),
         ({"class": GRADES}, "grades or classes.*`task`"),
         ({"label": range(12)}, "grades or classes.*`task`"),
-        ({"grade": ["0", "1,5", "2", "2,3", "1", "0"] * 2}, "a grade is an integer"),
-        ({"label": ["0", "1,5", "2,5"] * 4}, "grades or classes.*`task`"),
+        ({"grade": ["0", "1,5", "2", "2,3", "1", "0"] * 2}, "mean is outside.*`grades`"),
+        ({"label": ["0", "1,5", "2,5"] * 4}, "mean is outside.*`grades`"),
         *[({name: GRADES}, "grades or classes.*`task`") for name in ("label", "target", "tissue")],
         *[
             ({other: [0, 1] * 6, name: GRADES}, f"'{other}', '{name}'.*`label_column`")

@@ -139,7 +139,7 @@ def test_enlarged_size_is_a_multiple_of_the_backbone_stride(tmp_path, enlarge, s
 @pytest.mark.parametrize(
     "flags",
     [
-        "--recipe best",
+        "--recipe finest",
         "--arch nonet",
         "--epochs 0",
         "--bs 0",

@@ -26,7 +26,7 @@ def test_reports_are_self_contained_and_escape_user_text(markup_run, eyes_run):
     with browser_page() as page:
         requests = []
         page.on("request", lambda request: requests.append(request.url))
-        for run, image_count in [(eyes_run, 6), (markup_run, 7)]:
+        for run, image_count in [(eyes_run, 7), (markup_run, 8)]:
             page.goto((run.path / "report.html").as_uri())
             assert f"{run.score.value:.3f}" in page.inner_text(".score")
             assert page.evaluate("[...document.images].map(image => image.naturalWidth > 100)") == [True] * image_count

@@ -89,7 +89,7 @@ def test_edits_are_used_and_nothing_is_inferred(tmp_path):
 
 @pytest.mark.parametrize(
     ("column", "value", "message"),
-    [("split", "tset", "expected train"), ("id", IDS[1], "id is repeated"), ("label", 2.5, "not among `grades`")],
+    [("split", "tset", "expected train"), ("id", IDS[1], "id is repeated"), ("label", 7, "not among `grades`")],
 )
 def test_invalid_edit_is_refused_with_its_line(tmp_path, column, value, message):
     frame = load_example(tmp_path, "grades").to_frame().astype(object)

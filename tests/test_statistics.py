@@ -146,7 +146,7 @@ def test_degenerate_tables_are_valid_json_with_ordered_limits(predicted, actual)
     objects = []
     json.loads(json.dumps(list(map(asdict, tables)), allow_nan=False), object_hook=objects.append)
     estimates = [each for each in objects if "value" in each]
-    assert len(estimates) == 29
+    assert len(estimates) == 33
     assert all(-1 <= each["low"] <= each["value"] <= each["high"] <= 1 for each in estimates)
     assert all(each["low"] < each["high"] for each in estimates)
 

@@ -115,7 +115,7 @@ def test_classes_sort_as_numbers_and_ignore_case(root):
     [
         (format_table([*GRADES[:5], ""]), r"train.csv, column 'diagnosis'(.|\n)*line 7 \(10_left\): ''"),
         (format_table([*SETS[:5], ""]), r"no label(.|\n)*line 7"),
-        (format_table(["2.5", *GRADES[1:]]), r"line 2 .*'2.5'"),
+        (format_table(["2.5x", *GRADES[1:]]), r"line 2 .*'2.5x'"),
         (format_table(["n/a", *GRADES[1:]]), r"line 2 .*'n/a'"),
         (format_table(["n/a", *SETS[1:]]), r"line 2 .*'n/a'"),
         (format_table(["1 2", *GRADES[1:]]), r"line 2 .*'1 2'"),

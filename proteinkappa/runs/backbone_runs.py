@@ -23,14 +23,14 @@ from .results import write_results
 from ..samples.sample_table import Samples
 
 # %% ../../nbs/api/runs/backbone_runs.ipynb #e1126bba
-def blend_backbone_runs(directory: Path, runs: Sequence[Run], recipe: Recipe, samples: Samples) -> Run:
+def blend_backbone_runs(directory: Path, runs: Sequence[Run], recipe: Recipe, samples: Samples, failure: str) -> Run:
     "Write the blend of `runs`, one for each of the first backbones of `recipe`, as the run in `directory`."
     first, complete = runs[0].summary, [run for run in runs if run.summary["complete"]]
     used = zip(complete or runs[:1], recipe.archs, strict=False)
     sources = [replace(read_blend_source(run, {}), name=arch) for run, arch in used]
     blend = create_blend(sources, None if len(sources) > 1 else [1.0], recipe.rule)
     fields, is_complete = blend.summary_fields, len(complete) == len(recipe.archs)
-    note = f"{recipe.blend_arch} is left out: `max_hours` was reached. Continue with --resume."
+    note = f"{recipe.blend_arch} is left out: {failure or '`max_hours` was reached. Continue with --resume.'}"
     settings = {name: fields["settings"][name] for name in ("rule", "group_context")}
     settings |= {"blend_arch": recipe.blend_arch, "blend_weights": fields["settings"]["weights"]}
     summary_fields = {

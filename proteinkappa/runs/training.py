@@ -55,7 +55,7 @@ def _train_backbones(directory: RunDirectory, job: Any, options: TrainOptions, d
     from proteinkappa.runs.backbone_runs import blend_backbone_runs, estimate_cpu_hours
     from proteinkappa.training.distributed import all_reduce_any, run_on_rank_zero
 
-    dataset, runs = job.splits.dataset, list[Run]()
+    dataset, runs, failure = job.splits.dataset, list[Run](), ""
     recipes = [replace(job.recipe, arch=arch, blend_arch=None) for arch in job.recipe.archs]
     if device.type == "cpu":
         hours = sum(estimate_cpu_hours(replace(job, recipe=each)) for each in recipes)
@@ -66,12 +66,17 @@ def _train_backbones(directory: RunDirectory, job: Any, options: TrainOptions, d
         log.info("Backbone %d of %d: %s", number + 1, len(recipes), recipe.arch)
         splits = choose_splits(dataset, recipe, select_options(options, SplitOptions)) if runs else job.splits
         own_options: Any = {**options, "resume": True, "overwrite": False}
-        runs.append(
-            _execute_run(RunDirectory(directory.work / f"backbone-{number}"), recipe, splits, own_options, job.deadline)
-        )
+        own_directory = RunDirectory(directory.work / f"backbone-{number}")
+        try:
+            runs.append(_execute_run(own_directory, recipe, splits, own_options, job.deadline))
+        except InputError as error:
+            if not runs:
+                raise
+            failure = str(error)
+            break
         if not run_on_rank_zero(lambda: runs[-1].summary["complete"]):
             break
-    run_on_rank_zero(lambda: blend_backbone_runs(directory.path, runs, job.recipe, dataset.samples))
+    run_on_rank_zero(lambda: blend_backbone_runs(directory.path, runs, job.recipe, dataset.samples, failure))
 
 # %% ../../nbs/api/runs/training.ipynb #ed6464c5
 def _execute_run(
