@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from functools import partial
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +58,12 @@ def track_private_memory(peak_mb: list[float]) -> None:
 
 
 def measure_loader(library: str, root: Path) -> dict[str, float]:
-    """The seconds until the loader exists, and the patches per second of one epoch."""
+    """The seconds until the loader exists, and the patches per second of twenty batches."""
     threading.Thread(target=track_private_memory, args=(peak_mb := [0.0],), daemon=True).start()
     start_time = time.perf_counter()
     loader, ready_time = create_loader(library, root), time.perf_counter()
-    rate = sum(len(batch[0]) for batch in loader) / (time.perf_counter() - ready_time)
+    batches = islice(chain.from_iterable(repeat(loader)), 20)
+    rate = sum(len(batch[0]) for batch in batches) / (time.perf_counter() - ready_time)
     return {"setup": ready_time - start_time, "rate": rate, "memory": peak_mb[0]}
 
 

@@ -1289,6 +1289,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                 'proteinkappa/inference/torch_member.py')},
             'proteinkappa.loaders.augment': { 'proteinkappa.loaders.augment.Augmentation': ( 'api/loaders/augment.html#augmentation',
                                                                                              'proteinkappa/loaders/augment.py'),
+                                              'proteinkappa.loaders.augment._apply_flips': ( 'api/loaders/augment.html#_apply_flips',
+                                                                                             'proteinkappa/loaders/augment.py'),
                                               'proteinkappa.loaders.augment._check_augmentation': ( 'api/loaders/augment.html#_check_augmentation',
                                                                                                     'proteinkappa/loaders/augment.py'),
                                               'proteinkappa.loaders.augment._sample_affine': ( 'api/loaders/augment.html#_sample_affine',

@@ -8,7 +8,8 @@ from helpers import TINY, TINY_FLAGS
 
 import proteinkappa as pk
 from proteinkappa.datasets.image_specs import create_image_spec
-from proteinkappa.loaders.augment import AUGMENTATIONS, Augmentation, augment
+from proteinkappa.loaders.augment import AUGMENTATIONS, Augmentation, augment, sample_affine_maps, warp_randomly
+from proteinkappa.models.geometry import apply_affine
 from proteinkappa.runs import fold_training
 from proteinkappa.runs.planning import choose_refit, plan_run
 from proteinkappa.runs.recipes import choose_recipe
@@ -214,6 +215,14 @@ def test_flips_and_transposes_are_the_eight_symmetries():
     assert distance.max() < 0.01
     assert len(nearest.unique()) == 8
     assert all(augment(augmented, settings).isfinite().all() for settings in AUGMENTATIONS.values())
+
+
+def test_copied_flips_equal_resampled_ones():
+    batch, settings = torch.rand(40, 2, 6, 6), pk.Augmentation(flip=True, transpose=True)
+    torch.manual_seed(1)
+    expected = apply_affine(batch, sample_affine_maps(batch, settings))
+    torch.manual_seed(1)
+    torch.testing.assert_close(warp_randomly(batch, settings), expected)
 
 
 def test_mirror_flips_only_horizontally():

@@ -144,9 +144,23 @@ def sample_affine_maps(batch: Tensor, settings: Augmentation) -> Tensor:
     return torch.cat([linear, offset[..., None]], 2)
 
 # %% ../../nbs/api/loaders/augment.ipynb #7cac72ae
+_RESAMPLING_SETTINGS = ("rotate", "zoom", "stretch", "shift", "shear", "crop", "pad")
+
+
+def _apply_flips(batch: Tensor, maps: Tensor) -> Tensor:
+    "`apply_affine` for maps that only flip and transpose, which a CPU does several times faster by copying."
+    flipped = torch.empty_like(batch)
+    for image, (x_map, y_map), target in zip(batch, maps.tolist(), flipped, strict=True):
+        image = image.flip([axis for axis, row in [(2, x_map), (1, y_map)] if sum(row) < 0])
+        target.copy_(image if x_map[0] else image.mT)
+    return flipped
+
+
 def warp_randomly(batch: Tensor, settings: Augmentation) -> Tensor:
     "`batch` after all the geometric transforms of `settings`."
     maps = sample_affine_maps(batch, settings)
+    if batch.device.type == "cpu" and not any(getattr(settings, name) for name in _RESAMPLING_SETTINGS):
+        return _apply_flips(batch, maps)
     border = random.choice(["reflection", "border", "constant"]) if settings.border == "random" else settings.border
     if border != "constant":
         return apply_affine(batch, maps, border)
@@ -207,7 +221,7 @@ def apply_cutout(batch: Tensor, settings: Augmentation) -> Tensor:
 
 # %% ../../nbs/api/loaders/augment.ipynb #c6ff4742
 _TRANSFORM_SETTINGS: dict[Callable[[Tensor, Augmentation], Tensor], tuple[str, ...]] = {
-    warp_randomly: ("flip", "mirror", "transpose", "rotate", "zoom", "stretch", "shift", "shear", "crop", "pad"),
+    warp_randomly: ("flip", "mirror", "transpose", *_RESAMPLING_SETTINGS),
     jitter_lighting: ("brightness", "contrast"),
     desaturate_randomly: ("p_grey",),
     jitter_gain: ("gain", "p_patchy"),
