@@ -205,6 +205,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                 'proteinkappa/datasets/provenance.py'),
                                                   'proteinkappa.datasets.provenance.Provenance.match_individuals': ( 'api/datasets/provenance.html#provenance.match_individuals',
                                                                                                                      'proteinkappa/datasets/provenance.py'),
+                                                  'proteinkappa.datasets.provenance.Provenance.remove_hashes': ( 'api/datasets/provenance.html#provenance.remove_hashes',
+                                                                                                                 'proteinkappa/datasets/provenance.py'),
                                                   'proteinkappa.datasets.provenance.Provenance.to_dict': ( 'api/datasets/provenance.html#provenance.to_dict',
                                                                                                            'proteinkappa/datasets/provenance.py'),
                                                   'proteinkappa.datasets.provenance._hash_names': ( 'api/datasets/provenance.html#_hash_names',

@@ -8,7 +8,7 @@ __all__ = ['Provenance', 'merge_provenance', 'create_provenance', 'read_provenan
 # %% ../../nbs/api/datasets/provenance.ipynb #12031a81
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -29,11 +29,17 @@ class Provenance:
     hashes: Array = field(default_factory=lambda: np.zeros((0, *HASH_SHAPE), np.uint8))  # Format 2 has none
     individuals: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
 
-    def match_images(self, records: Array) -> Array:
-        "For each of the cache's `records`, whether its image is in the set."
+    def match_images(self, records: Array, is_identified: Array | bool = False) -> Array:
+        "For each of the cache's `records`, whether its image is in the set. If it `is_identified`, its digest decides."
         is_known = np.isin(records["digest"], self.digests)
-        is_known[~is_known] = match_hashes(records["hash"][~is_known], self.hashes)
+        is_open = ~(is_known | is_identified)
+        is_known[is_open] = match_hashes(records["hash"][is_open], self.hashes)
         return is_known
+
+    def remove_hashes(self, other: "Provenance") -> "Provenance":
+        "The set without the perceptual hashes that `other` has, for images that have been compared with those."
+        known = set(map(bytes, other.hashes))
+        return replace(self, hashes=self.hashes[np.array([bytes(each) not in known for each in self.hashes], bool)])
 
     def match_individuals(self, names: Sequence[str]) -> Array:
         "For each of `names`, whether it is in the set."

@@ -161,8 +161,9 @@ def _extend_to_groups(dataset: ImageDataset, is_selected: Array) -> Array:
     return np.isin(dataset.group_ids, dataset.group_ids[is_selected])[: len(dataset.samples)]
 
 
-def _find_trained_rows(dataset: ImageDataset, provenance: Provenance) -> Array:
-    trained_ids = dataset.duplicate_ids[provenance.match_images(dataset.decoded.records)]
+def _find_trained_rows(dataset: ImageDataset, provenance: Provenance, digests: Array) -> Array:
+    records = dataset.decoded.records  # A file among the `digests` of all folds needs no search by its pixels
+    trained_ids = dataset.duplicate_ids[provenance.match_images(records, np.isin(records["digest"], digests))]
     return _extend_to_groups(dataset, np.isin(dataset.duplicate_ids[: len(dataset.labelled)], trained_ids))
 
 
@@ -255,7 +256,7 @@ def _keep_folds(dataset: ImageDataset, is_trained: Array, folds: int | None) -> 
     models, assigned = np.unique(is_trained.argmin(0)[is_validated & ~is_new], return_inverse=True)
     if folds and folds != len(models):
         raise InputError(
-            f"`weights` has {len(models)} folds on these rows, so `folds`={folds} would leak. Leave `folds` out."
+            f"`weights` has {len(models)} folds on these rows, so `folds`={folds} would leak. Use {len(models)}."
         )
     numbers = np.where(is_test, TEST, ALWAYS_TRAIN)
     numbers[is_validated & ~is_new] = assigned
@@ -308,8 +309,8 @@ def make_splits(
         raise InputError("`valid_ids` defines one split, so it cannot be combined with `folds`.")
     if settings["train_ids"] is not None and settings["valid_ids"] is None:
         raise InputError("`train_ids` requires `valid_ids`.")
-    names = dataset.labelled.individual_names
-    is_trained = np.array([_find_trained_rows(dataset, each) for each in provenances])
+    names, digests = dataset.labelled.individual_names, np.concatenate([each.digests for each in provenances])
+    is_trained = np.array([_find_trained_rows(dataset, each, digests) for each in provenances])
     is_shared = np.array([_extend_to_groups(dataset, each.match_individuals(names)) for each in provenances])
     splits = _split_for_models(dataset, is_trained, is_shared, usual_folds, options)
     if splits.assigned.max() < 0 or not all(len(splits.get_row_indices(fold)[0]) for fold in range(len(splits))):

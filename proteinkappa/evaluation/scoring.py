@@ -51,7 +51,8 @@ UNKNOWN_RULE_NOTE = (
 def _describe_rule_overlap(predictor: Predictor, records: Array) -> list[str]:
     if predictor.rule_provenance is None:
         return [UNKNOWN_RULE_NOTE]
-    count = predictor.rule_provenance.match_images(records).sum()
+    trained = merge_provenance(member.provenance for member in predictor.members)
+    count = predictor.rule_provenance.remove_hashes(trained).match_images(records).sum()
     note = f"The rule and calibrator were fitted on {count:,} of the scored rows, so the score is optimistic."
     return [note] if count else []
 
