@@ -12,7 +12,7 @@ import numpy as np
 
 from ..base.arrays import Array
 from .checks import as_grade_scores
-from .rules import CutPoints, Rule, Thresholds
+from .rules import Rule, Thresholds
 
 # %% ../../nbs/api/decisions/operating_points.ipynb #47657ee5
 @dataclass(frozen=True)

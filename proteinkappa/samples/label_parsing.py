@@ -245,7 +245,9 @@ def _check_integer_grades(table: Table, cells: pd.Series, keys: pd.Series) -> No
 def _find_mean_grades(cells: pd.Series) -> dict[str, float]:
     "Return the value of each of `cells` that is a number between two integers, such as 1.5 or 1,5."
     numbers = {
-        cell: float(cell.replace(",", ".")) for cell in cells.unique() if re.fullmatch(r"-?\d{0,9}[.,]\d+", cell)
+        cell: float(cell.replace(",", "."))
+        for cell in cells.unique()
+        if re.fullmatch(r"-?\d{0,9}[.,]\d+([eE][+-]?0\d?)?", cell)
     }
     return {cell: number for cell, number in numbers.items() if number % 1}
 
