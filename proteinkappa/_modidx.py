@@ -2360,6 +2360,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'proteinkappa/samples/label_parsing.py'),
                                                     'proteinkappa.samples.label_parsing._parse_whole_grades': ( 'api/samples/label_parsing.html#_parse_whole_grades',
                                                                                                                 'proteinkappa/samples/label_parsing.py'),
+                                                    'proteinkappa.samples.label_parsing._round_means': ( 'api/samples/label_parsing.html#_round_means',
+                                                                                                         'proteinkappa/samples/label_parsing.py'),
                                                     'proteinkappa.samples.label_parsing.check_fold_is_not_class': ( 'api/samples/label_parsing.html#check_fold_is_not_class',
                                                                                                                     'proteinkappa/samples/label_parsing.py'),
                                                     'proteinkappa.samples.label_parsing.could_be_label': ( 'api/samples/label_parsing.html#could_be_label',

@@ -252,13 +252,15 @@ def _find_mean_grades(cells: pd.Series) -> dict[str, float]:
     return {cell: number for cell, number in numbers.items() if number % 1}
 
 
+def _round_means(cells: pd.Series, means: dict[str, float]) -> pd.Series:
+    return cells.map(lambda cell: str(round(means[cell])) if cell in means else cell) if means else cells
+
+
 def parse_grades(table: Table, column: str, order: Sequence[object] | None = None) -> tuple[Grades, Array]:
     "Return the scale, and each row's index on it. The mean of several readers' grades has a fractional index."
     cells = table.column(column)
     means = _find_mean_grades(cells) if all(is_integer(str(name)) for name in order or ()) else {}
-    grades, indices = _parse_whole_grades(
-        table, cells.replace({cell: str(round(mean)) for cell, mean in means.items()}), order
-    )
+    grades, indices = _parse_whole_grades(table, _round_means(cells, means), order)
     if not means:
         return grades, indices
     numbers, values = np.array(grades.names, float), cells.map(means).to_numpy(float)
@@ -411,7 +413,7 @@ def has_label_lists(cells: pd.Series) -> bool:
 # %% ../../nbs/api/samples/label_parsing.ipynb #6a8ad5f3
 def infer_task(table_name: str, cells: pd.Series, image_kind: str, *, is_colour: bool = True) -> str:
     "Return the task for `cells`, which hold one label each. `is_colour` tells whether the images are."
-    cells = cells.replace(means := {cell: str(round(mean)) for cell, mean in _find_mean_grades(cells).items()})
+    cells = _round_means(cells, means := _find_mean_grades(cells))
     values = sorted({normalise_label(cell): cell for cell in cells.unique() if cell}.values(), key=get_natural_sort_key)
     words = set(split_words(str(cells.name)))
     if cells.isin(list(filter(is_integer, cells.unique()))).sum() > cells.ne("").sum() / 2:
