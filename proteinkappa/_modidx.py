@@ -2214,6 +2214,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'proteinkappa/samples/files.py'),
                                             'proteinkappa.samples.files._list_other_files': ( 'api/samples/files.html#_list_other_files',
                                                                                               'proteinkappa/samples/files.py'),
+                                            'proteinkappa.samples.files._list_vector_files': ( 'api/samples/files.html#_list_vector_files',
+                                                                                               'proteinkappa/samples/files.py'),
                                             'proteinkappa.samples.files._lists_images': ( 'api/samples/files.html#_lists_images',
                                                                                           'proteinkappa/samples/files.py'),
                                             'proteinkappa.samples.files._read_other_files': ( 'api/samples/files.html#_read_other_files',

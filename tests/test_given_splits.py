@@ -2,7 +2,9 @@
 
 import json
 import pickle
+import shutil
 
+import numpy as np
 import pytest
 from data_builders import IDS, LABEL_SETS, write_columns, write_dataset, write_images
 
@@ -339,3 +341,16 @@ def test_valid_ids_reads_every_form_of_list(tmp_path, name, text):
     samples = load_training_samples(tmp_path, {"valid_ids": name})
     splits = make_splits(load_dataset(samples, 16, cache="none", duplicates=False), valid_ids=name)
     assert (splits.get_row_indices(0)[1].tolist(), samples.left_out) == ([3, 4], ())
+
+
+@pytest.mark.parametrize("name", ["test_idx.npy", "splits.json"])
+def test_a_split_of_row_numbers_is_refused(own_eyes, name):
+    if name.endswith("npy"):
+        np.save(own_eyes / name, np.arange(8))
+        shutil.rmtree(own_eyes / "test_images")  # Otherwise the list may be that directory's
+        (own_eyes / "test_labels.csv").unlink()
+    else:
+        (own_eyes / name).write_text(json.dumps({"test": list(range(8)), "train": list(range(8, 96))}))
+    with pytest.raises(pk.InputError, match=rf"(?s){name}.*`ignore`"):
+        pk.load_samples(own_eyes)
+    assert len(pk.load_samples(own_eyes, ignore=[name])) == 96

@@ -216,6 +216,14 @@ def is_ignored(names: Iterable[str], ignore: Sequence[str] | None) -> bool:
     return any(name == each or fnmatch(name, each) for name in map(str.casefold, names) for each in patterns)
 
 
+def _list_vector_files(root: Path) -> Iterator[Path]:
+    "The `.npy` files in `root` that have one dimension, so that they are lists and not images."
+    for path in islice((each for each in root.glob("*.npy") if find_mention(each.stem).part), 200):
+        with suppress(OSError), path.open("rb") as file:
+            if re.search(rb"'shape': \(\d+,\)", file.read(256)):
+                yield path
+
+
 def _lists_images(path: Path, known: KnownNames) -> bool:
     "Whether many of the words at the start of the file at `path`, in any format, name images."
     with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
@@ -396,7 +404,7 @@ def take_inventory(
     given = read_sheets(source, known.is_id) if isinstance(source, Path) else []
     paths = [
         path
-        for path in _list_other_files(root, listings, known, is_frame=source is data)
+        for path in [*_list_other_files(root, listings, known, is_frame=source is data), *_list_vector_files(root)]
         if not is_ignored([os.path.relpath(path, root), *Path(os.path.relpath(path, root)).parts], ignore)
         if "submission" not in path.stem.lower() and not (given and path.resolve() == given[0].path.resolve())
     ]
@@ -417,10 +425,10 @@ def check_unread_lists(inventory: Inventory) -> None:
     for path in inventory.other_paths:
         is_split = find_mention(path.stem).part not in ("", "train") or SPLIT_WORD.search(path.stem)
         is_unread = path.suffix.lower() not in TABLE_SUFFIXES + _LIST_SUFFIXES and not is_result(path.name, path)
-        if is_split and is_unread and _lists_images(path, inventory.known_names):
+        if is_split and is_unread and (path.suffix == ".npy" or _lists_images(path, inventory.known_names)):
             raise InputError(
                 f"{path.name!r} is named for a split and lists images, but its format is not supported. To follow it, "
-                "save it as CSV, JSON or .txt. Otherwise list it in `ignore` (--ignore)."
+                "save the ids as CSV, JSON or .txt. Otherwise list it in `ignore` (--ignore)."
             )
 
 

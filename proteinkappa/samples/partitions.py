@@ -267,7 +267,8 @@ def _match_list(id_list: IdList, inventory: Inventory, keys: Callable[[], Keys],
         )
     is_matched = is_matched | np.array([inventory.known_names.is_listed(entry) for entry in entries])
     is_matched[0] |= has_list_header(entries)
-    if not is_matched.all() and (id_list.part != "train" or (sheet.path.suffix == ".txt" and not is_matched[1:].any())):
+    is_plain_list = sheet.path.suffix == ".txt" or SPLIT_WORD.search(sheet.path.stem)
+    if not is_matched.all() and (id_list.part != "train" or (is_plain_list and not is_matched[1:].any())):
         heading = f"{sheet.name} lists {id_list.part} rows, but these entries match no sample."
         advice = "Correct them, or list the file in `ignore` (--ignore):"
         raise InputError(format_truncated_list(f"{heading} {advice}", map(repr, compress(entries, ~is_matched))))
