@@ -2570,6 +2570,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'proteinkappa/samples/names.py'),
                                             'proteinkappa.samples.names.get_natural_sort_key': ( 'api/samples/names.html#get_natural_sort_key',
                                                                                                  'proteinkappa/samples/names.py'),
+                                            'proteinkappa.samples.names.get_values_by_id': ( 'api/samples/names.html#get_values_by_id',
+                                                                                             'proteinkappa/samples/names.py'),
                                             'proteinkappa.samples.names.has_image_suffix': ( 'api/samples/names.html#has_image_suffix',
                                                                                              'proteinkappa/samples/names.py'),
                                             'proteinkappa.samples.names.is_derived_name': ( 'api/samples/names.html#is_derived_name',

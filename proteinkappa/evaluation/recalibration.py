@@ -27,7 +27,7 @@ from proteinkappa.evaluation.out_of_fold import (
     create_predictor,
     fit_and_score_rule,
 )
-from .scoring import evaluate_unseen_rows, load_labelled, predict_unseen_rows
+from .scoring import evaluate_outputs, load_labelled, predict_unseen_rows
 from ..inference.predictor import Predictor
 from ..samples.labels import MIN_ROWS_TO_FIT, Labels
 
@@ -87,7 +87,15 @@ def recalibrate_predictor(predictor: Predictor, data: Any, options: Mapping[str,
         samples.groups,
     )
     validation = fit_and_score_rule(held_out, labels, method, adjust_rule=adjust_rule)
-    notes = [f"Before recalibration, these rows score {evaluate_unseen_rows(predictor, rows).score}.", *rows.notes]
+    before = evaluate_outputs(
+        predictor,
+        rows.outputs,
+        ids=samples.ids,
+        targets=samples.targets,
+        groups=held_out.units,
+        group_names=samples.groups,
+    )
+    notes = [f"Before recalibration, these rows score {before.score}.", *rows.notes]
     validation = replace(validation, notes=notes + describe_chance_level(validation), excluded_ids=rows.excluded_ids)
     provenance = create_provenance(rows.records)
     adapted = create_predictor(predictor.members, validation, predictor.layout, predictor.header, provenance)

@@ -6,7 +6,7 @@
 __all__ = ['MAX_SUBGROUP_COUNT', 'merge_groups', 'add_subgroups']
 
 # %% ../../nbs/api/evaluation/subgroups.ipynb #48d58510
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +14,9 @@ import numpy as np
 import pandas as pd
 
 from ..base.arrays import Array
-from ..base.messages import InputError, format_truncated_list
+from ..base.messages import InputError
 from .metrics import Evaluation
-from ..samples.names import format_names, strip_image_suffix
+from ..samples.names import format_names, get_values_by_id
 
 # %% ../../nbs/api/evaluation/subgroups.ipynb #142e3e85
 def merge_groups(evaluation: Evaluation) -> Evaluation:
@@ -54,11 +54,8 @@ MAX_SUBGROUP_COUNT = 200
 
 def add_subgroups(evaluation: Evaluation, values: Mapping[Any, Any] | pd.Series) -> Evaluation:
     "`evaluation` with the `values` of its ids as subgroups."
-    by_id = {strip_image_suffix(str(id)): "" if pd.isna(value) else str(value) for id, value in values.items()}
-    keys: Sequence[str] = list(map(strip_image_suffix, evaluation.ids))
-    if missing := [key for key in keys if key not in by_id]:
-        raise InputError(format_truncated_list("`by` has no value for these ids:", missing))
-    strata = pd.Series([by_id[key] for key in keys], name=getattr(values, "name", None) or "subgroup")
+    cells = ["" if pd.isna(value) else str(value) for value in get_values_by_id(evaluation.ids, values, "by")]
+    strata = pd.Series(cells, name=getattr(values, "name", None) or "subgroup")
     if strata.nunique() > MAX_SUBGROUP_COUNT:
         raise InputError(f"`by` has {strata.nunique():,} values, and the limit is {MAX_SUBGROUP_COUNT}.")
     strata = strata.astype(int) if strata.str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all() else strata

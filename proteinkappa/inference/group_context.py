@@ -15,12 +15,12 @@ import numpy as np
 import pandas as pd
 
 from ..base.arrays import Array
-from ..base.messages import InputError, format_truncated_list
+from ..base.messages import InputError
 from ..decisions.calibration import Calibrator
 from ..decisions.mixtures import Mixture, create_features
 from ..decisions.rules import Rule, rule_from_dict
 from ..samples.groups import group_by_column, group_by_names
-from ..samples.names import strip_image_suffix
+from ..samples.names import get_values_by_id, strip_image_suffix
 from ..samples.stratification import find_connected_components
 from ..samples.unlabelled import Unlabelled
 
@@ -57,15 +57,12 @@ def get_id_form(id: str) -> str:
 
 
 def _align_groups(ids: Sequence[str], group: Any) -> pd.Series:
-    by_id, keys = (
-        {strip_image_suffix(str(id)): value for id, value in group.items()},
-        list(map(strip_image_suffix, ids)),
-    )
-    if missing := [key for key in keys if key not in by_id]:
-        if isinstance(getattr(group, "index", None), pd.RangeIndex):
+    try:
+        return pd.Series(get_values_by_id(ids, group, "group"), dtype=object)
+    except InputError:
+        if isinstance(getattr(group, "index", None), pd.RangeIndex):  # Its values are in the order of the images
             return group
-        raise InputError(format_truncated_list("`group` has no value for these ids:", missing))
-    return pd.Series([by_id[key] for key in keys], dtype=object)
+        raise
 
 
 def find_groups(images: Unlabelled, context: GroupContext, group: Any = None) -> Array | None:

@@ -6,15 +6,16 @@
 __all__ = ['MISSING_VALUES', 'FLAGS', 'IMAGE_SUFFIXES', 'SIDE_WORDS', 'VIEW_WORDS', 'PART_WORD', 'normalise_label', 'is_integer',
            'get_natural_sort_key', 'has_image_suffix', 'strip_image_suffix', 'decode_file_name', 'get_name_key',
            'find_common_affixes', 'split_words', 'get_name_role', 'is_derived_name', 'are_view_names', 'Mention',
-           'find_mention', 'parse_parts', 'format_names']
+           'find_mention', 'parse_parts', 'get_values_by_id', 'format_names']
 
 # %% ../../nbs/api/samples/names.ipynb #6233cf3a
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..base.messages import InputError, format_truncated_list
 from ..images.dicom import DICOM_SUFFIXES
 
 # %% ../../nbs/api/samples/names.ipynb #e9a7b5cb
@@ -182,6 +183,15 @@ def parse_parts(names: Iterable[str]) -> dict[str, str]:
     return {name: holdout if part == "holdout" else part for name, part in parts.items()}
 
 # %% ../../nbs/api/samples/names.ipynb #4ac763cd
+def get_values_by_id(ids: Iterable[str], values: Any, option: str) -> list[Any]:
+    "Return the entry of the dict or Series `values` for each of `ids`. `option` names it in an error."
+    by_id = {strip_image_suffix(str(id)): value for id, value in values.items()}
+    keys = list(map(strip_image_suffix, ids))
+    if missing := [key for key in keys if key not in by_id]:
+        raise InputError(format_truncated_list(f"`{option}` has no value for these ids:", missing))
+    return [by_id[key] for key in keys]
+
+
 def format_names(names: Iterable[object], max_count: int = 6) -> str:
     "Return the first `max_count` of `names`, quoted, and a count of the others."
     quoted = [repr(str(name)[:80]) for name in names]
