@@ -1,6 +1,8 @@
-"""Stock fastai and `proteinkappa train`, from a directory to a submission, in fp32 and each in its own process.
+"""Stock fastai and `proteinkappa train`, from a directory to a submission, each in its own process.
 
-python -m benchmarks.commands DATA [--datasets NAME ...] [--pipelines NAME ...]
+python -m benchmarks.commands DATA [--datasets NAME ...] [--pipelines NAME ...] [OPTION ...]
+
+Other options, such as `--precision auto`, go to `proteinkappa train`, which otherwise runs in fp32.
 """
 
 import argparse
@@ -14,22 +16,22 @@ from benchmarks.measure import PROTEINKAPPA, Measurement, measure_command, measu
 PIPELINES = ["stock", "tuned", "fast", "accurate", "best", "reference"]
 
 
-def measure_pipeline(pipeline: str, name: str, root: Path, output_directory: Path) -> Measurement:
+def measure_pipeline(pipeline: str, name: str, root: Path, output_directory: Path, options: list[str]) -> Measurement:
     """Run `pipeline` on the competition directory `root` with an empty cache."""
     if pipeline in ("stock", "tuned"):
         output_directory.mkdir()
         baseline = name if pipeline == "stock" else f"{name}-tuned"
         return measure_module("baseline", baseline, root, output_directory / "submission.csv")
-    options = ["--out", output_directory, "--recipe", pipeline, "--precision", "fp32"]
-    return measure_command(PROTEINKAPPA, "train", root, *options, cache=output_directory.with_suffix(".cache"))
+    arguments = ["--out", output_directory, "--recipe", pipeline, "--precision", "fp32", *options]
+    return measure_command(PROTEINKAPPA, "train", root, *arguments, cache=output_directory.with_suffix(".cache"))
 
 
-def compare_pipelines(data: Path, name: str, pipelines: list[str], directory: Path) -> None:
+def compare_pipelines(data: Path, name: str, pipelines: list[str], directory: Path, options: list[str]) -> None:
     root, test_labels = create_competition(data, name, directory / name)
     for pipeline in pipelines:
         if pipeline == "tuned" and name != "aptos":
             continue
-        measurement = measure_pipeline(pipeline, name, root, directory / pipeline)
+        measurement = measure_pipeline(pipeline, name, root, directory / pipeline, options)
         print_row(
             name, pipeline, measurement, score_submission(name, directory / pipeline / "submission.csv", test_labels)
         )
@@ -43,8 +45,8 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--datasets", nargs="+", choices=DATASET_NAMES, default=DATASET_NAMES)
     parser.add_argument("--pipelines", nargs="+", choices=PIPELINES, default=["stock", "fast"])
-    arguments = parser.parse_args()
+    arguments, train_options = parser.parse_known_args()
     print_header("Data set", "Pipeline", "Time, peak memory", "Test score")
     for name in arguments.datasets:
         with tempfile.TemporaryDirectory() as temporary:
-            compare_pipelines(arguments.data, name, arguments.pipelines, Path(temporary))
+            compare_pipelines(arguments.data, name, arguments.pipelines, Path(temporary), train_options)
