@@ -2604,6 +2604,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'proteinkappa/samples/partitions.py'),
                                                  'proteinkappa.samples.partitions.has_list_header': ( 'api/samples/partitions.html#has_list_header',
                                                                                                       'proteinkappa/samples/partitions.py'),
+                                                 'proteinkappa.samples.partitions.list_fold_columns': ( 'api/samples/partitions.html#list_fold_columns',
+                                                                                                        'proteinkappa/samples/partitions.py'),
                                                  'proteinkappa.samples.partitions.match_best_key': ( 'api/samples/partitions.html#match_best_key',
                                                                                                      'proteinkappa/samples/partitions.py'),
                                                  'proteinkappa.samples.partitions.match_entries': ( 'api/samples/partitions.html#match_entries',

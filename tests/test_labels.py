@@ -189,6 +189,7 @@ def test_unicode_forms_are_one_class(load):
         ({"part": ["Training", "Validation", "Testing"]}, ["train", "valid", "test"]),
         ({"set": ["train", "train", "test"], "fold": [0, 1, None]}, ["0", "1", "test"]),
         ({"kfold": [0, 1, -1]}, ["0", "1", "train"]),
+        ({"fold_change": [2, 2, 3], "Fold No.": [1, 2, 2]}, ["1", "2", "2"]),
     ],
 )
 def test_split_columns_give_normalised_marks(load, columns, expected):

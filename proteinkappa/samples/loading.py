@@ -35,7 +35,7 @@ from .joining import JoinedRows, find_id_column, find_path_columns, join_directo
 from .labels import Grades, Labels, MultiLabels, labels_from_dict
 from .layouts import Layout, get_paths
 from .names import MISSING_VALUES, find_mention, format_names, is_integer, normalise_label
-from .partitions import FOLD_NAMES, merge_marks, read_marks, read_split_columns
+from .partitions import list_fold_columns, merge_marks, read_marks, read_split_columns
 from .sample_table import Samples, read_sample_table
 from .tables import Sheet, Table
 
@@ -75,7 +75,7 @@ def _assign_columns(table: Table, excluded: list[str], options: DataOptions) -> 
         labels = parsing.find_label_columns(
             table, [*excluded, *sources, *table.find([group] if isinstance(group, str) else [])]
         )
-        parsing.check_fold_is_not_class(table, [] if fold_column else table.find(FOLD_NAMES), labels)
+        parsing.check_fold_is_not_class(table, [] if fold_column else list_fold_columns(table), labels)
     return labels, sources
 
 # %% ../../nbs/api/samples/loading.ipynb #12f6cc60
