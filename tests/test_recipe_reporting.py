@@ -51,7 +51,7 @@ def test_a_runs_views_follow_the_augmentation_unless_given(eyes, tmp_path, optio
 
 
 def test_the_summary_has_the_views_of_the_predictor(eyes_run):
-    assert eyes_run.summary["settings"]["tta"] == eyes_run.predictor.members[0].tta == "half_turn"
+    assert eyes_run.summary["settings"]["tta"] == eyes_run.predictor.members[0].tta == "flips"
 
 
 @pytest.mark.parametrize("options", [{}, {"lr": 2e-3}, {"spread": (0.2, 0.5, 2)}])

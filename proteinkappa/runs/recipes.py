@@ -117,10 +117,10 @@ _IMAGE_KIND_OPTIONS["best"] = {kind: options | _BEST for kind, options in _IMAGE
 # %% ../../nbs/api/runs/recipes.ipynb #fd7b4db2
 _FAST_FUNDUS_GRADING = {
     **_FAST_PHOTO,
-    "size": 160,
-    "lr": None,
-    "usual_tta": "half_turn",
-    "stages": (Stage(4, start_size=0.6),),
+    "size": 192,
+    "bs": 32,
+    "lr": 7.6e-4,
+    "stages": (Stage(5, start_size=0.5),),
 }
 
 # %% ../../nbs/api/runs/recipes.ipynb #a15ac603
