@@ -72,5 +72,5 @@ def score_other_cameras(data: Path, run: pk.Run) -> Iterator[tuple[str, pk.Estim
     """Kappa of an APTOS run on photographs from other cameras."""
     for name, table_pattern, images in [("idrid", "*.csv", "images"), ("odir", "grades.csv", "train_images")]:
         table = read_table(next((data / name).glob(table_pattern)))
-        scores = run.predictor.predict([data / name / images / f"{id}.jpg" for id in table.iloc[:, 0]]).scores
-        yield name, pk.estimate_kappa(run.predictor.rule.predict(scores), table.iloc[:, 1].astype(int))
+        predictions = run.predictor.predict([data / name / images / f"{id}.jpg" for id in table.iloc[:, 0]])
+        yield name, pk.estimate_kappa(predictions.to_frame().predicted, table.iloc[:, 1].astype(int))

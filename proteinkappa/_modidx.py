@@ -2078,6 +2078,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'proteinkappa/runs/recipes.py'),
                                            'proteinkappa.runs.recipes._get_named_recipe': ( 'api/runs/recipes.html#_get_named_recipe',
                                                                                             'proteinkappa/runs/recipes.py'),
+                                           'proteinkappa.runs.recipes._reduce_batch_size': ( 'api/runs/recipes.html#_reduce_batch_size',
+                                                                                             'proteinkappa/runs/recipes.py'),
                                            'proteinkappa.runs.recipes.choose_recipe': ( 'api/runs/recipes.html#choose_recipe',
                                                                                         'proteinkappa/runs/recipes.py'),
                                            'proteinkappa.runs.recipes.create_recipe': ( 'api/runs/recipes.html#create_recipe',

@@ -304,3 +304,20 @@ def test_a_recipe_leaves_the_learning_rate_to_the_backbone(name, task):
 )
 def test_the_fast_learning_rate_applies_only_to_its_pretrained_backbone(changes, expected):
     assert choose_recipe("fast", "ordinal", image_kind="radiograph", **changes).lr == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "row_count", "changes", "expected"),
+    [
+        ("fast", 3000, {}, (32, 7.6e-4)),
+        ("fast", 1000, {}, (16, 5.4e-4)),
+        ("fast", 20, {}, (8, 3.8e-4)),
+        ("fast", 20, {"bs": 64}, (64, 7.6e-4)),
+        ("fast", 20, {"lr": 1e-3}, (32, 1e-3)),
+        ("fast", 20, {"arch": "resnet34"}, (32, None)),
+        ("reference", 20, {}, (32, 1e-4)),
+    ],
+)
+def test_few_rows_reduce_the_batch_size_and_learning_rate_unless_either_is_given(name, row_count, changes, expected):
+    recipe = choose_recipe(name, "ordinal", row_count=row_count, **changes)
+    assert (recipe.bs, recipe.lr) == expected

@@ -75,9 +75,8 @@ def resolve_recipe(samples: Samples, options: TrainOptions) -> Recipe:
     labels, kind, resolved = samples.labels, samples.image_kind, apply_defaults(options, TrainOptions)
     changes = select_options(options, RecipeOptions) | {"image_kind": kind, "epochs": resolved["epochs"]}
     changes = ({"blend_arch": None} if options.get("learner_factory") else _inherit_backbones(options)) | changes
-    recipe = choose_recipe(
-        resolved["recipe"], labels.task, labels.titles, has_fields=_has_large_fields(samples, options), **changes
-    )
+    changes |= {"has_fields": _has_large_fields(samples, options), "row_count": len(samples)}
+    recipe = choose_recipe(resolved["recipe"], labels.task, labels.titles, **changes)
     check_choice("rule", recipe.rule or labels.methods[0], labels.methods)
     if recipe.group_context and samples.groups is None:
         raise InputError("`group_context` needs groups, and none were found. Name their column with `group` (--group).")

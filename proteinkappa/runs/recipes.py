@@ -7,6 +7,7 @@ __all__ = ['MIN_FIELD_SIZE', 'RECIPES', 'Recipe', 'create_recipe', 'choose_recip
 
 # %% ../../nbs/api/runs/recipes.ipynb #a133c9c0
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
@@ -203,7 +204,13 @@ RECIPES: dict[str, dict[str, Recipe]] = {
     for name in _IMAGE_KIND_OPTIONS
 } | {"reference": {"multilabel": _PROTEIN_REFERENCE, "ordinal": _RETINA_REFERENCE}}
 
-# %% ../../nbs/api/runs/recipes.ipynb #08cf049d
+# %% ../../nbs/api/runs/recipes.ipynb #f87222da
+def _reduce_batch_size(recipe: Recipe, row_count: float) -> Recipe:
+    while recipe.lr and recipe.bs > 8 and row_count * sum(stage.epochs for stage in recipe.stages) < 200 * recipe.bs:
+        recipe = replace(recipe, bs=recipe.bs // 2, lr=float(f"{recipe.lr / 2**0.5:.2g}"))
+    return recipe
+
+# %% ../../nbs/api/runs/recipes.ipynb #618dc4a7
 def _get_named_recipe(
     name: str,
     task: str,
@@ -211,13 +218,15 @@ def _get_named_recipe(
     class_titles: Sequence[str],
     changes: Mapping[str, Any],
     has_fields: bool = False,
+    row_count: float = math.inf,
 ) -> Recipe:
     check_choice("recipe", name, RECIPES)
     if name == "reference":
         return replace(RECIPES[name][task], **(_HPA_OPTIONS if tuple(class_titles) == HPA_CLASSES else {}))
     recipe = create_recipe(name, task, image_kind, has_fields=has_fields)
-    keeps_backbone = changes.get("arch", recipe.arch) == recipe.arch and changes.get("pretrained", True)
-    return recipe if keeps_backbone else replace(recipe, lr=None)  # Its `lr` suits only its own pretrained backbone
+    if changes.get("arch", recipe.arch) != recipe.arch or not changes.get("pretrained", True):
+        return replace(recipe, lr=None)  # Its `lr` suits only its own pretrained backbone
+    return recipe if {"bs", "lr"} & changes.keys() else _reduce_batch_size(recipe, row_count)
 
 # %% ../../nbs/api/runs/recipes.ipynb #94217c46
 def _get_implied_options(recipe: Recipe, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -247,13 +256,14 @@ def choose_recipe(
     image_kind: str | None = None,  # By default the recipe's own, or the typical kind for `task`
     epochs: int | None = None,
     has_fields: bool = False,  # The images are microscopy fields that suit patches
+    row_count: float = math.inf,
     **changes: Any,
 ) -> Recipe:
     "The named or given `recipe` for `task` and `image_kind`, with the options in `changes`."
     check_options(changes, RecipeOptions)
     image_kind = image_kind or getattr(recipe, "image_kind", None) or _TYPICAL_IMAGE_KINDS[task]
     if isinstance(recipe, str):
-        recipe = _get_named_recipe(recipe, task, image_kind, class_titles, changes, has_fields)
+        recipe = _get_named_recipe(recipe, task, image_kind, class_titles, changes, has_fields, row_count)
     recipe = replace(recipe, **{**_get_implied_options(recipe, changes), **changes})
     _check_task_options(recipe, task)
     return replace(
